@@ -1,0 +1,3 @@
+"""mmpipe: batch multimodal inference on Ray."""
+
+__version__ = "0.1.0"

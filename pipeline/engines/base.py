@@ -1,0 +1,56 @@
+"""The interface of a language-model engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from pipeline.engines.config import EngineConfig
+    from pipeline.models.base import Family
+    from pipeline.records import Completion, Prompt, Sampling
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """One engine, with every choice made."""
+
+    config: EngineConfig
+    backend: str
+    device: Literal["cpu", "gpu"]
+    embedded: bool  # True takes embeddings; False takes decoded media and runs the stock tower
+    context_length: int
+    max_media: int  # the most images and clips in one prompt
+    max_media_tokens: int  # the longest layout of one of them
+    gpu_memory: float = 0.9
+    spans_nodes: bool = False  # the engine makes and removes its own placement group
+    adapters: dict[str, str] = field(default_factory=dict)  # name to location
+
+
+class Engine(ABC):
+    """Takes many concurrent calls on one event loop and batches them. Cancelling a call aborts it.
+
+    A request that the engine refuses raises RowError. A broken engine raises EngineDeadError.
+    """
+
+    def __init__(self, family: Family, spec: EngineSpec) -> None:
+        self.family = family
+        self.spec = spec
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Load the weights."""
+
+    @abstractmethod
+    async def generate(self, prompt: Prompt, sampling: Sampling) -> Completion: ...
+
+    @abstractmethod
+    async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
+        """The log-probability of each candidate as the next token."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free every process and device. Safe to call twice, and after a failed start."""

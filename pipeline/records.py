@@ -1,0 +1,104 @@
+"""The records that pass between stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+
+MediaKind = Literal["image", "audio"]
+
+# Stands for one image or clip in a prompt's token ids, until a family lays it out.
+SLOT = -1
+
+# {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image"} | {"type": "audio"}, ...]}
+# The n-th media part of a conversation is the row's n-th media.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A piece of the input that one task reads, and that becomes one output file."""
+
+    name: str  # unique and stable: the path under the input root, plus the piece or bundle
+    format: str
+    uri: str
+    version: str  # changes whenever the shard's rows may have
+    size: int  # bytes
+    detail: dict[str, Any] = field(default_factory=dict)  # JSON values that only the format's reader knows
+
+
+@dataclass(frozen=True)
+class MediaInfo:
+    """What the plan knows of an image or clip, after normalising."""
+
+    key: str
+    kind: MediaKind
+    width: int  # pixels, or a clip's samples at 16 kHz
+    height: int  # pixels, or 1 for a clip
+    digest: str = ""  # hash of the encoded bytes of this copy
+    staged: str | None = None  # name of this copy in the staging folder, if its source cannot be read twice
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tokens that replace one SLOT."""
+
+    token_ids: tuple[int, ...]
+    embed_token: int  # each occurrence takes one embedding row, in order
+    grid: tuple[int, ...]  # the family's own description of the shape, such as tile rows and columns
+
+    @property
+    def rows(self) -> int:
+        return self.token_ids.count(self.embed_token)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One image or clip, resized and cut up for its tower."""
+
+    kind: MediaKind
+    data: np.ndarray  # uint8; each family documents its shape
+    grid: tuple[int, ...]  # as in Layout
+    rows: int  # embedding rows that the tower will return
+
+
+@dataclass(frozen=True)
+class MediaInput:
+    """One image or clip as an engine takes it."""
+
+    key: str  # embedding key: engines cache under it
+    info: MediaInfo
+    # Embedded: [rows, hidden] float32, float16, or bfloat16 bits as uint16.
+    # Otherwise decoded media: [height, width, 3] uint8, or [samples] float32 mono at 16 kHz.
+    data: np.ndarray
+    embedded: bool
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]  # holds one SLOT for each of `media`
+    media: tuple[MediaInput, ...] = ()
+    adapter: str | None = None  # a key of EngineSpec.adapters
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    logprobs: int = 0  # how many of the likeliest tokens to report at each step
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: tuple[int, ...]
+    finish_reason: str  # "stop" or "length"
+    prompt_tokens: int  # with media laid out
+    logprobs: tuple[dict[int, float], ...] = ()

@@ -1,0 +1,13 @@
+import os
+
+# Set before Ray, vLLM or an S3 client is imported: they keep all test traffic on loopback.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+)

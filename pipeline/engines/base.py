@@ -40,6 +40,15 @@ class Engine(ABC):
         self.family = family
         self.spec = spec
 
+    @classmethod  # noqa: B027
+    def check(cls, family: Family, spec: EngineSpec) -> None:
+        """Raise ConfigError for what this engine cannot run. It imports nothing heavy and reads no weights."""
+
+    @classmethod
+    def capacity(cls, spec: EngineSpec) -> int:
+        """How many calls to keep in flight so that batches stay full."""
+        return 64
+
     @abstractmethod
     async def start(self) -> None:
         """Load the weights."""

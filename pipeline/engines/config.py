@@ -1,7 +1,61 @@
 """The `engine` section of a job."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
+
+from pipeline.errors import ConfigError
+
+BACKENDS = {
+    "vllm": "pipeline.engines.vllm.engine:VllmEngine",
+    "transformers": "pipeline.engines.transformers.engine:TransformersEngine",
+}
+
+_SHORT_NAMES = {
+    "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
+    "pcp": "prefill_context_parallel_size",
+    "dcp": "decode_context_parallel_size",
+}
+
+# An argument, the setting that means the same, and that setting's default.
+_SYNONYMS = (
+    ("tensor_parallel_size", "tensor_parallel", 1),
+    ("pipeline_parallel_size", "pipeline_parallel", 1),
+    ("max_model_len", "context_length", None),
+    ("gpu_memory_utilization", "gpu_memory", None),
+)
+
+# Keys and prompts are made from the `model` section, so the engine may not be pointed elsewhere.
+_RESERVED = {"model": "model.name", "revision": "model.revision", "default_mm_loras": "model.lora"}
+
+_CHANGE_ANSWERS = frozenset(
+    {
+        "code_revision",
+        "disable_sliding_window",
+        "generation_config",
+        "hf_config_path",
+        "hf_overrides",
+        "kv_cache_dtype",
+        "kv_cache_dtype_skip_layers",
+        "kv_sharing_fast_prefill",
+        "logits_processors",
+        "logprobs_mode",
+        "lora_target_modules",
+        "masked_token_ids",
+        "media_io_kwargs",
+        "mm_encoder_attn_dtype",
+        "mm_processor_kwargs",
+        "model_class_overrides",
+        "model_weights",
+        "override_generation_config",
+        "quantization",
+        "quantization_config",
+        "watermark",
+        "watermark_config",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -15,3 +69,93 @@ class EngineConfig:
     queue_mib: int = 1024  # embeddings that one engine may hold
     request_timeout: float = 1800.0  # seconds
     args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("auto", *BACKENDS) and not re.fullmatch(r"[\w.]+:\w+", self.backend):
+            raise ConfigError(
+                f"engine.backend must be auto, vllm, transformers or module:Class, not {self.backend!r}."
+            )
+        if self.replicas is not None:
+            low, high = self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
+            if not 1 <= low <= high:
+                raise ConfigError("engine.replicas must be 1 or more, or a rising [min, max] pair.")
+        for name in (
+            "tensor_parallel",
+            "pipeline_parallel",
+            "context_length",
+            "queue_mib",
+            "request_timeout",
+        ):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ConfigError(f"engine.{name} must be above 0.")
+        self._check_arguments()
+        share = self.memory_share
+        if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
+            name = "gpu_memory" if self.gpu_memory is not None else "args.gpu_memory_utilization"
+            raise ConfigError(f"engine.{name} must be above 0 and at most 1.")
+
+    def _check_arguments(self) -> None:
+        arguments = self.arguments
+        for name, setting in _RESERVED.items():
+            if name in arguments:
+                raise ConfigError(f"engine.args.{name} is not allowed: set {setting} instead.")
+        for name in (*_SHORT_NAMES.values(), "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+            value = arguments.get(name, 1)
+            if type(value) is not int or value < 1:
+                raise ConfigError(f"engine.args.{name} must be a whole number above 0, not {value!r}.")
+        for name, setting, default in _SYNONYMS:
+            own = getattr(self, setting)
+            if own != default and arguments.get(name, own) != own:
+                raise ConfigError(
+                    f"engine.{setting} is {own} but engine.args.{name} is {arguments[name]}: keep one of them."
+                )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`args` under their Python names, however they were spelled. A null leaves the default."""
+        named: dict[str, Any] = {}
+        for spelling, value in self.args.items():
+            name = str(spelling).lstrip("-").replace("-", "_")
+            name = _SHORT_NAMES.get(name, name)
+            if name in named:
+                raise ConfigError(f"engine.args gives {name} twice, under two spellings: keep one of them.")
+            if value is not None:
+                named[name] = value
+        return named
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """The tensor-parallel and pipeline-parallel sizes."""
+        arguments = self.arguments
+        return (
+            arguments.get("tensor_parallel_size", self.tensor_parallel),
+            arguments.get("pipeline_parallel_size", self.pipeline_parallel),
+        )
+
+    @property
+    def data_parallel(self) -> int:
+        return self.arguments.get("data_parallel_size", 1)
+
+    @property
+    def gpus(self) -> int:
+        """GPUs that one replica takes. Decode context parallelism reuses the tensor-parallel ranks."""
+        tensor, pipeline = self.ranks
+        return tensor * pipeline * self.data_parallel * self.arguments.get("prefill_context_parallel_size", 1)
+
+    @property
+    def max_context(self) -> int | None:
+        return self.arguments.get("max_model_len", self.context_length)
+
+    @property
+    def memory_share(self) -> float | None:
+        return self.arguments.get("gpu_memory_utilization", self.gpu_memory)
+
+    @property
+    def answer_settings(self) -> dict[str, Any]:
+        """The arguments that change answers by more than rounding. They go into request keys."""
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if (name in _CHANGE_ANSWERS and value not in ("auto", {}, []))
+            or (name, value) == ("load_format", "dummy")
+        }

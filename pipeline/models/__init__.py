@@ -1,0 +1,49 @@
+"""Model families, chosen by the `model_type` in a checkpoint's config.json."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipeline.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pipeline.models.base import Family
+    from pipeline.models.config import ModelConfig
+
+ENTRY_POINT_GROUP = "mmpipe.families"
+
+FAMILIES = {
+    "pipeline.models.smolvlm.family:SmolVLM": ("idefics3", "smolvlm"),
+    "pipeline.models.qwen3_5.family:Qwen35": ("qwen3_5", "qwen3_5_moe"),
+    "pipeline.models.llama4.family:Llama4": ("llama4",),
+    "pipeline.models.kimi_vl.family:KimiVL": ("kimi_vl",),
+    "pipeline.models.inkling.family:Inkling": ("inkling_mm_model", "inkling_model", "inkling_text"),
+}
+FALLBACK = "pipeline.models.generic.family:Generic"
+
+
+def open_family(config: ModelConfig) -> Family:
+    """Resolve the checkpoint and check the settings against it. This fetches no weights."""
+    from pipeline.models.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint.open(config.name, config.revision)
+    family_class = _family_class(checkpoint.config.get("model_type", ""))
+    try:
+        family = family_class(checkpoint, config)
+        # Each of these can fail on a damaged checkpoint, and here is better than in a worker.
+        _ = family.chat, family.stop_token_ids, family.context_length, family.preprocessing
+    except KeyError as error:
+        raise ConfigError(f"The configuration of {config.name} lacks {error}.") from error
+    return family
+
+
+def _family_class(model_type: str) -> type[Family]:
+    from importlib.metadata import entry_points
+    from pkgutil import resolve_name
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=model_type):
+        try:
+            return entry.load()
+        except (ImportError, AttributeError) as error:
+            raise ConfigError(f"The installed family {entry.value} cannot be loaded: {error}") from error
+    return resolve_name(next((path for path, types in FAMILIES.items() if model_type in types), FALLBACK))

@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pipeline.errors import ConfigError, RowError
+from pipeline.keys import hash_values
+from pipeline.models.adapter import Adapter
+from pipeline.models.chat import Chat, TemplateChat, named_tokens
+from pipeline.models.config import SIZE_SETTINGS
+from pipeline.models.tokenizer import Tokenizer, open_tokenizer
+from pipeline.records import SLOT
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -14,7 +26,13 @@ if TYPE_CHECKING:
     from pipeline.models.checkpoint import Checkpoint
     from pipeline.models.config import ModelConfig
     from pipeline.models.towers.base import Tower
-    from pipeline.records import Layout, MediaInfo, Message, Prepared
+    from pipeline.records import Layout, MediaInfo, MediaKind, Message, Prepared
+
+DEFAULT_MAX_PIXELS = 1024 * 1024
+
+# A worker unpickles a family for every task, and a large tokenizer takes a second to load.
+_loaded: dict[str, tuple[Tokenizer, Chat]] = {}
+_LOADED_LIMIT = 4
 
 
 class Family(ABC):
@@ -22,31 +40,35 @@ class Family(ABC):
 
     name: str
     has_tower: bool = True  # False for models that only stock vLLM can encode for
+    size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
+    takes_lora: ClassVar[bool] = True
+    takes_pipeline_stages: ClassVar[bool] = True
+    needs_bfloat16_on_cpu: bool = False
+
+    image_mean: tuple[float, ...]  # for pixels scaled to 0..1
+    image_std: tuple[float, ...]
+    media_tokens: dict[MediaKind, int]  # the token that the chat writes for each kind of media part
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         self.checkpoint = checkpoint
         self.config = config
+        for setting in SIZE_SETTINGS:
+            if getattr(config, setting) is not None and setting not in self.size_settings:
+                instead = " and ".join(f"model.{name}" for name in self.size_settings)
+                raise ConfigError(
+                    f"model.{setting} does not apply to {config.name}: "
+                    f"size its images with {instead or 'engine.args.mm_processor_kwargs'}."
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_text"}
+
+    # What each family writes
 
     @property
     @abstractmethod
     def preprocessing(self) -> dict[str, Any]:
         """Every resolved setting that changes an embedding, as JSON values. It goes into the keys."""
-
-    @property
-    @abstractmethod
-    def context_length(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def hidden_size(self) -> int: ...
-
-    @abstractmethod
-    def encode_chat(self, messages: Sequence[Message]) -> tuple[int, ...]:
-        """Token ids up to the start of the answer, with one SLOT a media part. Text stays text."""
-
-    @abstractmethod
-    def encode_choices(self, choices: Sequence[str]) -> list[tuple[int, ...]]:
-        """Each choice's tokens as the start of an answer. None is a prefix of another."""
 
     @abstractmethod
     def layout(self, info: MediaInfo) -> Layout:
@@ -56,6 +78,216 @@ class Family(ABC):
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
         """Resize and cut up decoded media, on the CPU."""
 
-    @abstractmethod
+    @property
+    def processor_kwargs(self) -> dict[str, Any]:
+        """The arguments under which the stock processor lays media out as `layout` does."""
+        return {}
+
     def load_tower(self, device: torch.device, dtype: torch.dtype) -> Tower:
-        """Load the tower and projector, and no other weights."""
+        """Load the tower and projector, and no other weights, from tower.py beside the family's module."""
+        package = type(self).__module__.rpartition(".")[0]
+        return import_module(f"{package}.tower").load(self, device, dtype)
+
+    def open_chat(self, tokenizer: Tokenizer) -> Chat:
+        return TemplateChat(self.checkpoint, tokenizer, self.config.chat_template_kwargs)
+
+    def sharded_sizes(self) -> list[int]:
+        """The sizes that tensor parallelism must divide."""
+        names = ("num_attention_heads", "intermediate_size")
+        return [size for name in names if isinstance(size := self.text_config.get(name), int)]
+
+    def key_value_heads(self) -> list[int]:
+        """Head counts that the ranks must divide, or be a multiple of."""
+        return [self.text_config.get("num_key_value_heads") or 1]
+
+    # The checkpoint's facts
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        config = self.checkpoint.config
+        return config.get("text_config") or config.get("llm_config") or config
+
+    @property
+    def context_length(self) -> int:
+        return self.text_config["max_position_embeddings"]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.text_config["hidden_size"]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text_config["vocab_size"]
+
+    @property
+    def kinds(self) -> tuple[MediaKind, ...]:
+        return tuple(self.media_tokens)
+
+    @property
+    def precision(self) -> str:
+        """The declared dtype. It goes into the keys, so it does not follow the hardware."""
+        if self.config.dtype != "auto":
+            return self.config.dtype
+        configs = (self.checkpoint.config, self.text_config)
+        declared = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
+        return next(filter(None, declared), "bfloat16")
+
+    def resolve_dtype(self, device: Literal["cpu", "gpu"]) -> str:
+        if device == "gpu" or self.config.dtype != "auto":
+            return self.precision
+        if self.needs_bfloat16_on_cpu or (self.precision == "bfloat16" and cpu_has_bfloat16()):
+            return "bfloat16"
+        return "float32"
+
+    def processor_settings(self, part: str = "image_processor") -> dict[str, Any]:
+        """One part of the processor's configuration, from either of the places where publishers keep it."""
+        settings = self.checkpoint.read_json("processor_config.json").get(part)
+        settings = settings or self.checkpoint.read_json("preprocessor_config.json")
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def check_parallel(self, tensor: int, pipeline: int) -> None:
+        sizes, heads = self.sharded_sizes(), self.key_value_heads()
+        possible = [
+            ranks
+            for ranks in range(1, min(sizes, default=tensor) + 1)
+            if all(size % ranks == 0 for size in sizes)
+            and all(count % ranks == 0 or ranks % count == 0 for count in heads)
+        ]
+        if tensor not in possible:
+            raise ConfigError(
+                f"engine.tensor_parallel is {tensor}, but {self.config.name} can take only "
+                f"{', '.join(map(str, possible))}."
+            )
+        most = self.text_config.get("num_hidden_layers", pipeline) if self.takes_pipeline_stages else 1
+        if not 1 <= pipeline <= most:
+            raise ConfigError(
+                f"engine.pipeline_parallel is {pipeline}, but {self.config.name} can take only "
+                f"{f'1 to {most}' if most > 1 else 1}."
+            )
+
+    def open_adapter(self, location: str) -> Adapter:
+        if not self.takes_lora:
+            raise ConfigError(f"{self.config.name} takes no lora: merge the adapter into the checkpoint.")
+        return Adapter(location)
+
+    # Text
+
+    @cached_property
+    def _text(self) -> tuple[Tokenizer, Chat]:
+        config = self.config
+        key = hash_values(
+            self.name, self.checkpoint.identity, config.trust_remote_code, config.chat_template_kwargs
+        )
+        if (loaded := _loaded.get(key)) is None:
+            if len(_loaded) >= _LOADED_LIMIT:
+                _loaded.clear()
+            tokenizer = open_tokenizer(self.checkpoint, config.trust_remote_code)
+            loaded = _loaded[key] = tokenizer, self.open_chat(tokenizer)
+        return loaded
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._text[0]
+
+    @property
+    def chat(self) -> Chat:
+        return self._text[1]
+
+    def marker(self, spelling: str) -> int:
+        if spelling not in self.tokenizer.markers:
+            raise ConfigError(f"The tokenizer of {self.config.name} lacks the token {spelling}.")
+        return self.tokenizer.markers[spelling]
+
+    @cached_property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        declared = self.checkpoint.read_json("generation_config.json").get("eos_token_id")
+        if declared is None:
+            declared = self.checkpoint.config.get("eos_token_id", self.text_config.get("eos_token_id"))
+        ids = declared if isinstance(declared, list) else [declared]
+        named = self.tokenizer.markers.get(named_tokens(self.checkpoint).get("eos_token", ""))
+        return tuple(sorted({token for token in (*ids, named) if token is not None}))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    def encode_chat(self, messages: Sequence[Message]) -> tuple[int, ...]:
+        """Token ids up to the start of the answer, with one SLOT a media part. Text stays text."""
+        expected = []
+        for message in messages:
+            _check_text(message["role"])
+            for part in message["content"]:
+                if part["type"] == "text":
+                    _check_text(part["text"])
+                elif part["type"] in self.media_tokens:
+                    expected.append(self.media_tokens[part["type"]])
+                else:
+                    raise RowError("unsupported_media", f"{self.config.name} takes no {part['type']}.")
+        ids = self.chat.encode(messages)
+        if not expected:
+            return tuple(ids)
+        placeholders = self.media_tokens.values()
+        places = [place for place, token in enumerate(ids) if token in placeholders]
+        if [ids[place] for place in places] != expected:
+            raise RowError(
+                "bad_prompt",
+                f"The model's chat template placed {len(places)} of the conversation's {len(expected)} media; "
+                "some templates take media only in a user's turn.",
+            )
+        for place in places:
+            ids[place] = SLOT
+        return tuple(ids)
+
+    def encode_choices(self, choices: Sequence[str]) -> list[tuple[int, ...]]:
+        """Each choice's tokens as the start of an answer. None is a prefix of another."""
+        encoded = [tuple(self.chat.encode_answer(choice)) for choice in choices]
+        if len(set(encoded)) < len(encoded):
+            raise ConfigError(
+                f"Two of the choices {list(choices)} are the same text to the model's tokenizer."
+            )
+        end = self.chat.end_of_answer()
+        closing = (self.stop_token_ids[0] if end is None else end,)
+        return [
+            ids + closing if any(other != ids and other[: len(ids)] == ids for other in encoded) else ids
+            for ids in encoded
+        ]
+
+    def placeholder(self, kind: MediaKind) -> tuple[int, ...]:
+        """What stock vLLM expects in place of one SLOT."""
+        return (self.media_tokens[kind],)
+
+    def expand(
+        self, token_ids: Sequence[int], infos: Sequence[MediaInfo]
+    ) -> tuple[list[int], list[tuple[int, Layout]]]:
+        """Lay out each SLOT. Returns the ids, and each layout with the offset where it starts."""
+        if token_ids.count(SLOT) != len(infos):
+            raise RowError(
+                "bad_prompt", f"The prompt has {token_ids.count(SLOT)} slots for {len(infos)} media."
+            )
+        ids: list[int] = []
+        spans = []
+        start = 0
+        for info in infos:
+            slot = token_ids.index(SLOT, start)
+            ids += token_ids[start:slot]
+            layout = self.layout(info)
+            spans.append((len(ids), layout))
+            ids += layout.token_ids
+            start = slot + 1
+        ids += token_ids[start:]
+        return ids, spans
+
+
+def cpu_has_bfloat16() -> bool:
+    with contextlib.suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
+
+
+def _check_text(text: str) -> None:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RowError(
+                "bad_prompt", f"The prompt is not valid Unicode at character {error.start}."
+            ) from None

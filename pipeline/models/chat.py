@@ -1,0 +1,197 @@
+"""Conversations to token ids. Whatever a user's text spells, it stays text."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from datetime import datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+from jinja2 import Template, TemplateError, meta
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import ConfigError, RowError
+from pipeline.models.tokenizer import Tokenizer, marker_pattern
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from jinja2.nodes import Node
+    from jinja2.parser import Parser
+
+    from pipeline.models.checkpoint import Checkpoint
+    from pipeline.records import Message
+
+# Today's date in a prompt would change every request key overnight.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+_SURROGATES = 0xD800
+_CACHED_CHARACTERS = 32_768
+
+
+def turn(role: str, text: str) -> Message:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
+
+
+class Chat(ABC):
+    @abstractmethod
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        """Token ids up to the start of the answer, with the model's own placeholder for each media part."""
+
+    @abstractmethod
+    def encode_answer(self, text: str) -> list[int]:
+        """The tokens that follow `encode`'s when the answer starts with `text`."""
+
+    @abstractmethod
+    def end_of_answer(self) -> int | None:
+        """The token that follows an answer's text."""
+
+
+class TemplateChat(Chat):
+    """Renders the checkpoint's Jinja template.
+
+    While it renders, each character of the user's that could begin a marker is swapped for a lone
+    surrogate, which valid text never holds. So the only markers in the result are the template's.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._template = _compile(checkpoint, variables)
+        self._markers = marker_pattern(tokenizer.markers)
+        initials = sorted({marker[0] for marker in tokenizer.markers})
+        self._swaps = [(initial, chr(_SURROGATES + place)) for place, initial in enumerate(initials)]
+        self._cached_run = lru_cache(maxsize=512)(self._encode_run)
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        ids = self._tokenize(self._render(messages, prompt=True))
+        opening = list(self._tokenizer.opening)
+        return ids if ids[: len(opening)] == opening else opening + ids
+
+    def encode_answer(self, text: str) -> list[int]:
+        prompt, lead, _ = self._around_answer()
+        answer = lead + self._hide(text)
+        before, whole = self._tokenize(prompt), self._tokenize(prompt + answer)
+        return whole[len(before) :] if whole[: len(before)] == before else self._tokenize(answer)
+
+    def end_of_answer(self) -> int | None:
+        match = self._markers.match(self._around_answer()[2])
+        return self._tokenizer.markers[match[0]] if match else None
+
+    def _around_answer(self) -> tuple[str, str, str]:
+        """The generation prompt, what the template writes between it and an answer, and what comes after."""
+        question, answer = turn("user", "Which?"), "ANSWER"
+        prompt = self._render([question], prompt=True)
+        before, _, after = self._render([question, turn("assistant", answer)], prompt=False).rpartition(
+            answer
+        )
+        return prompt, before[len(prompt) :] if before.startswith(prompt) else "", after
+
+    def _render(self, messages: Sequence[Message], prompt: bool) -> str:
+        hidden = [
+            {
+                "role": self._hide(message["role"]),
+                "content": [
+                    {"type": "text", "text": self._hide(part["text"])} if part["type"] == "text" else part
+                    for part in message["content"]
+                ],
+            }
+            for message in messages
+        ]
+        try:
+            return self._template.render(messages=hidden, add_generation_prompt=prompt)
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise RowError(
+                "bad_prompt", f"The model's chat template refused the conversation: {error}"
+            ) from error
+
+    def _hide(self, text: str) -> str:
+        for initial, stand_in in self._swaps:
+            text = text.replace(initial, stand_in)
+        return text
+
+    def _tokenize(self, rendered: str) -> list[int]:
+        pieces = ["", *self._markers.split(rendered), ""]
+        ids: list[int] = []
+        for place in range(1, len(pieces), 2):
+            before, text, after = pieces[place - 1 : place + 2]
+            if text:
+                encode = self._cached_run if len(text) < _CACHED_CHARACTERS else self._encode_run
+                ids += encode(before, text, after)
+            if after:
+                ids.append(self._tokenizer.markers[after])
+        return ids
+
+    def _encode_run(self, before: str, text: str, after: str) -> list[int]:
+        """The text between two markers. Some tokenizers treat its ends by what stands beside them."""
+        for initial, stand_in in self._swaps:
+            text = text.replace(stand_in, initial)
+        edges = [self._tokenizer.markers[marker] for marker in (before, after) if marker]
+        whole = before + text + after
+        if len(self._markers.findall(whole)) == len(edges):
+            ids = self._tokenizer.encode(whole)
+            start, end = bool(before), len(ids) - bool(after)
+            if ids[:start] + ids[end:] == edges:
+                return ids[start:end]
+        return self._tokenizer.encode_plain(text)
+
+
+class _Generation(Extension):
+    """Templates mark answers with this tag for training. It renders as its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _source(checkpoint: Checkpoint) -> str:
+    if path := checkpoint.file("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        source = checkpoint.read_json(name).get("chat_template")
+        if isinstance(source, list):
+            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        if source:
+            return source
+    raise ConfigError(f"model.name {checkpoint.name!r} has no chat template: use an instruction-tuned model.")
+
+
+def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like."""
+    settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+    return {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+
+
+def _compile(checkpoint: Checkpoint, variables: dict[str, Any]) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False} | options
+    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=_TEMPLATE_DATE.strftime)
+    try:
+        tree = environment.parse(_source(checkpoint))
+        known = meta.find_undeclared_variables(tree) - {"messages", "add_generation_prompt"}
+        if unread := sorted(set(variables) - known):
+            raise ConfigError(
+                f"model.chat_template_kwargs sets {unread[0]!r}, but the chat template of {checkpoint.name} "
+                f"reads only: {', '.join(sorted(known)) or 'the messages'}."
+            )
+        given = {"tools": None, "documents": None} | named_tokens(checkpoint) | variables
+        # Flattened into one dict: Jinja's default chain of mappings is copied slowly on every render.
+        template = environment.from_string(tree)
+        template.globals = {**environment.globals, **given}
+        return template
+    except TemplateError as error:
+        raise ConfigError(f"The chat template of {checkpoint.name} is not valid Jinja: {error}") from error

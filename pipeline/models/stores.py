@@ -1,0 +1,216 @@
+"""Where a model's or an adapter's files live: a local folder, the Hugging Face Hub or a bucket."""
+
+import contextlib
+import json
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from pipeline.errors import ConfigError, MmpipeError
+from pipeline.keys import hash_values
+
+_PARALLEL_FILES = 8
+_SUPPORT_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_TRAINING_LOGS = {"trainer_state.json", "all_results.json", "train_results.json", "eval_results.json"}
+# Best first. Only the first kind that a folder holds is used.
+_WEIGHT_KINDS = (r"(?!consolidated).*\.safetensors", r".*\.safetensors", r"(pytorch|adapter)_model.*\.bin")
+_CONTENT_TAGS = ("ETag", "md5Hash", "crc32c", "etag")
+_TIME_TAGS = ("mtime", "LastModified", "last_modified", "updated", "created")
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("MMPIPE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmpipe"
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))
+
+
+class Store(ABC):
+    """The files at the top of one location, pinned when it is opened. Valid on any node."""
+
+    location: str
+    names: tuple[str, ...]  # configuration, tokenizer and code, and the weights in one format
+    identity: str
+
+    def fetch(self, name: str) -> Path:
+        """The file's path on this node. All of a store's files share one folder."""
+        try:
+            return self._fetch(name)
+        except MmpipeError:
+            raise
+        except Exception as error:  # each storage client raises types of its own
+            raise MmpipeError(f"Cannot fetch {name} of {self.location}: {_cause(error)}") from error
+
+    def fetch_all(self, names: Sequence[str]) -> list[Path]:
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            return list(pool.map(self.fetch, names))
+
+    @abstractmethod
+    def _fetch(self, name: str) -> Path: ...
+
+
+class FolderStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self.location = str(folder)
+        self.names = _wanted(path.name for path in folder.iterdir() if path.is_file())
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            digests = list(pool.map(_digest, (folder / name for name in self.names)))
+        self.identity = hash_values(self.names, digests)
+
+    def _fetch(self, name: str) -> Path:
+        path = Path(self.location, name)
+        if not path.is_file():
+            raise MmpipeError(
+                f"{path} is not on this node: put the folder on every node, or use a hub id or a bucket."
+            )
+        return path
+
+
+class HubStore(Store):
+    def __init__(self, repository: str, revision: str | None, anchor: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        self.location = repository
+        # Asking by revision records its commit in the hub cache, which is what answers when offline.
+        snapshot = Path(hf_hub_download(repository, anchor, revision=revision)).parent
+        self.identity = snapshot.name
+        self.names = _wanted(self._list(snapshot))
+
+    def _list(self, snapshot: Path) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        note = cache_root() / "listings" / hash_values(self.location, self.identity)
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(note.read_text())
+        try:
+            names = list_repo_files(self.location, revision=self.identity)
+        except Exception:  # offline, with a cache that another tool filled
+            return [path.name for path in snapshot.iterdir() if path.is_file()]
+        _remember(note, json.dumps(names))
+        return names
+
+    def _fetch(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.location, name, revision=self.identity))
+
+
+class BucketStore(Store):
+    def __init__(self, uri: str) -> None:
+        self.location = uri.rstrip("/")
+        filesystem, root = self._open()
+        filesystem.invalidate_cache(root)
+        entries = filesystem.ls(root, detail=True)
+        versions = {Path(info["name"]).name: _version(info) for info in entries if info["type"] == "file"}
+        self.names = _wanted(versions)
+        self.versions = {name: versions[name] for name in self.names}
+        self.identity = hash_values(self.versions)
+
+    def _open(self) -> tuple[Any, str]:
+        from fsspec import url_to_fs
+
+        return url_to_fs(self.location)
+
+    def _fetch(self, name: str) -> Path:
+        from filelock import FileLock
+
+        path = cache_root() / "models" / self.identity / name
+        if path.exists():
+            return path
+        work = cache_root() / "downloads" / self.identity
+        work.mkdir(parents=True, exist_ok=True)
+        with FileLock(work / f"{name}.lock"):
+            if not path.exists():
+                filesystem, root = self._open()
+                filesystem.get_file(f"{root}/{name}", str(work / name))
+                filesystem.invalidate_cache(root)
+                now = next(
+                    info for info in filesystem.ls(root, detail=True) if Path(info["name"]).name == name
+                )
+                if _version(now) != self.versions[name]:
+                    raise MmpipeError(f"{self.location}/{name} changed while the job ran: run it again.")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (work / name).replace(path)
+        return path
+
+
+def open_store(location: str, revision: str | None, anchor: str, setting: str) -> Store:
+    """Open a location that must hold the file `anchor`. Errors name `setting`."""
+    with _refusing(f"Cannot open {setting} {location!r}"):
+        folder = Path(location.removeprefix("file://")).expanduser()
+        if not folder.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location):
+            with _refusing(f"{setting} {location!r} is not a folder, nor a hub id that can be fetched"):
+                return HubStore(location, revision, anchor)
+        if revision is not None:
+            raise ConfigError(f"model.revision applies to hub ids only, and {location!r} is not one.")
+        store: Store
+        if "://" in location and not location.startswith("file://"):
+            store = BucketStore(location)
+        elif (folder / anchor).is_file():
+            store = FolderStore(folder.resolve())
+        else:
+            raise ConfigError(f"{setting} {location!r} is not a folder that holds {anchor}.")
+        if anchor not in store.names:
+            raise ConfigError(f"{setting} {location!r} holds no {anchor}.")
+        return store
+
+
+@contextlib.contextmanager
+def _refusing(sentence: str) -> Iterator[None]:
+    try:
+        yield
+    except MmpipeError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{sentence}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """The hub's client opens its errors with a status line and gives the cause on the next."""
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return " ".join(lines[:2]) or type(error).__name__
+
+
+def _wanted(names: Iterable[str]) -> tuple[str, ...]:
+    top = [name for name in names if "/" not in name and not name.startswith(".")]
+    support = [name for name in top if name.endswith(_SUPPORT_SUFFIXES) and name not in _TRAINING_LOGS]
+    kinds = ([name for name in top if re.fullmatch(kind, name)] for kind in _WEIGHT_KINDS)
+    return tuple(sorted(support + next(filter(None, kinds), [])))
+
+
+def _version(info: dict[str, Any]) -> str:
+    tag = next((info[key] for key in _CONTENT_TAGS + _TIME_TAGS if info.get(key)), "")
+    return f"{info['size']}:{tag}"
+
+
+def _digest(path: Path) -> str:
+    """SHA-256 of a file, remembered for as long as the file system says that it is untouched."""
+    stat = path.stat()
+    stamp = hash_values(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    note = cache_root() / "digests" / stamp
+    with contextlib.suppress(OSError):
+        return note.read_text()
+    settled = time.time() - stat.st_ctime > 2  # a write within the same clock tick would leave no trace
+    with path.open("rb") as file:
+        digest = file_digest(file, "sha256").hexdigest()
+    if settled and is_weights(path.name):
+        _remember(note, digest)
+    return digest
+
+
+def _remember(note: Path, text: str) -> None:
+    with contextlib.suppress(OSError):  # a read-only cache only costs time
+        note.parent.mkdir(parents=True, exist_ok=True)
+        draft = note.with_suffix(f".{uuid4().hex}")
+        draft.write_text(text)
+        draft.replace(note)

@@ -1,0 +1,53 @@
+"""Decode, normalise and hash images and clips. Every fault is a RowError."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipeline.errors import RowError
+from pipeline.keys import hash_bytes, hash_values
+from pipeline.media.config import MediaConfig
+from pipeline.media.sniff import kind_of_bytes
+from pipeline.records import MediaInfo, MediaKind
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+def decode(data: bytes, kind: MediaKind, config: MediaConfig) -> np.ndarray:
+    """[height, width, 3] uint8 in sRGB and upright, or [samples] float32 mono at 16 kHz."""
+    import numpy as np
+
+    from pipeline.media import audio, images
+
+    check_size(len(data), config)
+    return audio.decode(data, config) if kind == "audio" else np.array(images.decode(data, config))
+
+
+def identify(data: bytes, config: MediaConfig, by: str = "pixels") -> MediaInfo:
+    """The key and size after normalising. By "bytes", only an image's header is read."""
+    from pipeline.media import audio, images
+
+    check_size(len(data), config)
+    kind = kind_of_bytes(data) or "image"
+    digest = hash_bytes(data)
+    if kind == "audio":
+        # A header's length can be an estimate, and the prompt's layout needs the true one.
+        samples = audio.decode(data, config)
+        key = hash_bytes(b"audio\n", samples.data) if by == "pixels" else hash_values(kind, digest)
+        return MediaInfo(key, kind, len(samples), 1, digest)
+    if by == "pixels":
+        image = images.decode(data, config)
+        width, height = image.size
+        key = hash_bytes(b"image %d %d\n" % image.size, image.tobytes())
+    else:
+        width, height = images.measure(data, config)
+        key = hash_values(kind, digest, config.background_rgb)
+    return MediaInfo(key, kind, width, height, digest)
+
+
+def check_size(size: int, config: MediaConfig) -> None:
+    if size == 0:
+        raise RowError("undecodable", "it is empty (0 bytes)")
+    if size > config.max_bytes:
+        raise RowError("too_large", f"it is larger than media.max_bytes ({config.max_bytes:,})")

@@ -1,16 +1,46 @@
 """The `input` and `dedupe` sections of a job."""
 
+import io
 from dataclasses import dataclass
 from typing import Literal
+
+from pipeline.errors import ConfigError
+from pipeline.sources.filters import Filter
+
+Format = Literal["parquet", "webdataset", "jsonl", "json", "csv", "tsv", "folder"]
 
 
 @dataclass(frozen=True)
 class InputConfig:
-    uri: str
-    format: str | None = None
+    uri: str  # a file, a folder, a pattern, or a .txt file that lists files
+    format: Format | None = None
     media: tuple[str, ...] | None = None  # the columns that hold media; detected when unset
-    id: str | None = None
+    id: str | None = None  # the column that names a row in messages
     limit: int | None = None  # take only the first rows
+    sample: float | None = None  # the fraction of rows to take
+    seed: int = 0
+    filter: str | None = None
+    exclude: tuple[str, ...] = ()  # patterns over paths under the input's root
+    encoding: str | None = None  # of text files that have no byte-order mark and are not UTF-8
+    allow_paths: tuple[str, ...] = ()  # folders besides the input's root that rows may point into
+    allow_hosts: tuple[str, ...] = ()  # private hosts or networks that rows may point at
+    http_timeout: float = 30.0  # seconds for one attempt at one URL
+    http_per_host: int = 8  # connections from one worker
+    max_line_bytes: int = 128 << 20
+    max_depth: int = 32  # of nested JSON
+
+    def __post_init__(self) -> None:
+        for name in ("limit", "http_timeout", "http_per_host", "max_line_bytes", "max_depth"):
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise ConfigError(f"input.{name} must be above 0.")
+        if self.sample is not None and not 0 < self.sample <= 1:
+            raise ConfigError("input.sample is a fraction above 0 and at most 1; input.limit takes a count.")
+        if self.filter is not None:
+            Filter(self.filter)
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ConfigError(f"input.encoding {self.encoding!r} is unknown: try one like cp1252.") from None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,131 @@
+"""Text files as people save them: compressed or not, in any Unicode encoding, with any line ending."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Iterator
+from typing import BinaryIO, cast
+
+from pipeline import storage
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_STREAM_BUFFER = 8 << 20
+
+NOT_UNICODE = "is not valid Unicode: save the file as UTF-8, or set input.encoding (such as cp1252)"
+BLANK = " \t\r\n\0\x1a\xa0\ufeff"
+
+# Undecodable bytes become one lone surrogate, so that they spoil their own row and no other.
+codecs.register_error("mmpipe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+
+
+def detect_encoding(head: bytes, default: str | None = None) -> tuple[str, int]:
+    """The encoding, and the length of the byte-order mark."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding, len(mark)
+    if re.match(rb"([^\0]\0){2}", head):
+        return "utf-16-le", 0
+    if re.match(rb"(\0[^\0]){2}", head):
+        return "utf-16-be", 0
+    return codecs.lookup(default or "utf-8").name, 0
+
+
+def is_unicode(text: str) -> bool:
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def printable(text: str) -> str:
+    """Text that Arrow can store, such as a file name in a legacy encoding."""
+    return text if is_unicode(text) else text.encode("utf-8", "backslashreplace").decode()
+
+
+def decompress(file: BinaryIO) -> BinaryIO:
+    """A stream of the file's contents, or the file itself if it is not compressed."""
+    head = file.read(10)
+    file.seek(0)
+    if head.startswith(b"\x1f\x8b"):
+        return cast(BinaryIO, gzip.GzipFile(fileobj=file))
+    if re.match(rb"BZh\d(1AY&SY|\x17rE8P)", head):
+        return cast(BinaryIO, bz2.BZ2File(file))
+    if head.startswith(b"\xfd7zXZ\0"):
+        return cast(BinaryIO, lzma.LZMAFile(file))
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow as pa
+
+        return cast(BinaryIO, io.BufferedReader(pa.CompressedInputStream(file, "zstd")))
+    return file
+
+
+class Lines:
+    """Lines with their endings. One over the limit is skipped in bounded memory, and comes as None."""
+
+    def __init__(self, file: BinaryIO, encoding: str | None, limit: int) -> None:
+        stream = decompress(file)
+        self.encoding, self.offset = detect_encoding(cast(io.BufferedReader, stream).peek(4)[:4], encoding)
+        stream.read(self.offset)
+        self.number = 0  # of the last line given out
+        self.limit = limit
+        self.splittable = stream is file and self.encoding == "utf-8"  # only then is `offset` true
+        errors = "surrogateescape" if self.encoding == "utf-8" else "mmpipe.mark"
+        self._text = io.TextIOWrapper(stream, self.encoding, errors, newline="")
+        self._returned: list[tuple[str | None, int]] = []
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> str | None:
+        line, size = self._returned.pop() if self._returned else self._read_line()
+        self.number += 1
+        self.offset += size
+        self._last_size = size
+        return line
+
+    def push_back(self, lines: list[str | None]) -> None:
+        """Return the lines that were read last. Only the final one may be None."""
+        for line in reversed(lines):
+            size = self._last_size if line is None else _size(line)
+            self._returned.append((line, size))
+            self.number -= 1
+            self.offset -= size
+
+    def jump(self, offset: int, number: int) -> None:
+        self._text.seek(offset)
+        self._returned.clear()
+        self.offset, self.number = offset, number
+
+    def read(self, count: int) -> str:
+        """The next characters, for formats that are not made of lines. Not to be mixed with lines."""
+        return self._text.read(count)
+
+    def _read_line(self) -> tuple[str | None, int]:
+        line = self._text.readline(self.limit + 2)
+        if not line:
+            raise StopIteration
+        size = _size(line)
+        if size <= self.limit:
+            return line, size
+        while line and line[-1] not in "\r\n":
+            line = self._text.readline(1 << 20)
+            size += _size(line)
+        return None, size
+
+
+def _size(line: str) -> int:
+    return len(line) if line.isascii() else len(line.encode("utf-8", "replace"))
+
+
+@contextlib.contextmanager
+def open_lines(uri: str, encoding: str | None, limit: int) -> Iterator[Lines]:
+    with storage.open_file(uri, _STREAM_BUFFER) as file:
+        yield Lines(file, encoding, limit)

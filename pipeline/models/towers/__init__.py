@@ -1,0 +1,1 @@
+"""The parts that every family's tower is built from, and the runner that feeds one."""

@@ -1,0 +1,67 @@
+"""Moves a batch to the tower's device and its rows back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from pipeline.models.towers.base import Tower, join_bytes
+
+if TYPE_CHECKING:
+    from pipeline.records import Prepared
+
+# Blocks until a started batch is done, and returns its rows on the host and the device's seconds.
+Wait = Callable[[], tuple[torch.Tensor, float]]
+
+
+class CpuLane:
+    depth = 1  # batches that may be started and unfinished at once
+
+    def __init__(self, tower: Tower) -> None:
+        self.tower = tower
+
+    def start(self, items: Sequence[Prepared]) -> Wait:
+        began = time.perf_counter()
+        rows = self.tower.encode(join_bytes(items), items)
+        seconds = time.perf_counter() - began
+        return lambda: (rows, seconds)
+
+
+class GpuLane:
+    """One stream each for copies in, compute and copies out, so that neighbouring batches overlap.
+
+    Torch's pinned allocator recycles the host buffers once their copies have finished.
+    """
+
+    depth = 2
+
+    def __init__(self, tower: Tower) -> None:
+        self.tower = tower
+        self.inbound, self.compute, self.outbound = (torch.cuda.Stream(tower.device) for _ in range(3))
+        torch.cuda.synchronize(tower.device)  # the weights were written on another stream
+
+    def start(self, items: Sequence[Prepared]) -> Wait:
+        began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        arrived = torch.cuda.Event(blocking=True)  # waiting for it sleeps instead of spinning
+        with torch.cuda.stream(self.inbound):
+            data = join_bytes(items, pinned=True).to(self.tower.device, non_blocking=True)
+        data.record_stream(self.compute)
+        self.compute.wait_stream(self.inbound)
+        with torch.cuda.stream(self.compute):
+            began.record()
+            rows = self.tower.encode(data, items)
+            ended.record()
+        rows.record_stream(self.outbound)
+        self.outbound.wait_event(ended)
+        with torch.cuda.stream(self.outbound):
+            host = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows, non_blocking=True)
+            arrived.record()
+
+        def wait() -> tuple[torch.Tensor, float]:
+            arrived.synchronize()
+            return host, began.elapsed_time(ended) / 1000
+
+        return wait

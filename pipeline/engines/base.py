@@ -42,7 +42,7 @@ class Engine(ABC):
 
     @classmethod  # noqa: B027
     def check(cls, family: Family, spec: EngineSpec) -> None:
-        """Raise ConfigError for what this engine cannot run. It imports nothing heavy and reads no weights."""
+        """Raise ConfigError for what this engine cannot run. It imports nothing heavy."""
 
     @classmethod
     def capacity(cls, spec: EngineSpec) -> int:

@@ -107,7 +107,7 @@ class EngineConfig:
             own = getattr(self, setting)
             if own != default and arguments.get(name, own) != own:
                 raise ConfigError(
-                    f"engine.{setting} is {own} but engine.args.{name} is {arguments[name]}: keep one of them."
+                    f"engine.{setting} is {own} but engine.args.{name} is {arguments[name]}: keep one."
                 )
 
     @property

@@ -4,17 +4,35 @@ It does nothing unless one of our engines started that process and set the varia
 """
 
 import json
+import logging
 import os
+from typing import Any
 
-# JSON: {"architecture": the stock name, "model": "module:Class", "media_tokens": the longest item}
+# A JSON object. `errors` is a file for the causes of failures. When the engine takes embeddings,
+# `model` ("module:Class") stands in for `architecture`, and `media_tokens` bounds one item.
 VARIABLE = "MMPIPE_VLLM_PLUGIN"
 
 
+def settings() -> dict[str, Any]:
+    return json.loads(os.environ.get(VARIABLE) or "{}")
+
+
 def register() -> None:
-    if not (request := os.environ.get(VARIABLE)):
+    if not (chosen := settings()):
         return
     from vllm import ModelRegistry
 
-    # The stock name stays, because vLLM keys cache dtypes, graph modes and tokenizers on it.
-    settings = json.loads(request)
-    ModelRegistry.register_model(settings["architecture"], settings["model"])
+    logging.getLogger("vllm").addHandler(_CauseWriter(logging.ERROR))
+    if "model" in chosen:
+        # The stock name stays, because vLLM keys cache dtypes, graph modes and tokenizers on it.
+        ModelRegistry.register_model(chosen["architecture"], chosen["model"])
+
+
+class _CauseWriter(logging.Handler):
+    """vLLM tells its caller only that a process failed, so the exception is passed on through a file."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        path = settings().get("errors", "")
+        if record.exc_info and (error := record.exc_info[1]) and os.path.exists(path):
+            with open(path, "a") as file:
+                print(" ".join(f"{type(error).__name__}: {error}".split()), file=file)

@@ -75,7 +75,7 @@ def lay_out(family: Family, spec: EngineSpec, prompt: Prompt) -> tuple[list[int]
         if media.data.shape != shape or media.data.dtype.name not in _EMBEDDING_DTYPES:
             raise RowError(
                 "bad_embedding",
-                f"The embedding is {media.data.dtype} {media.data.shape}, but its layout needs floats {shape}.",
+                f"The embedding is {media.data.dtype} {media.data.shape}, but must be floats {shape}.",
             )
         is_row = [token == layout.embed_token for token in layout.token_ids]
         first, end = is_row.index(True), len(is_row) - is_row[::-1].index(True)

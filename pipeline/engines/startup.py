@@ -6,6 +6,7 @@ import difflib
 import importlib.util
 import math
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,12 +41,17 @@ def family_module(family: Family, name: str) -> str | None:
 def cpu_threads(spec: EngineSpec) -> int:
     """Threads for one rank on a CPU: an equal share of the cores, unless the user chose a number."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    set_by_ray = chosen == "1" and "RAY_RAYLET_PID" in os.environ
+    set_by_ray = chosen == "1" and ray_actor_id() is not None
     if chosen.isdigit() and not set_by_ray:
         return max(1, int(chosen))
     replicas = spec.config.replicas or 1
     ranks = spec.config.gpus * (replicas[1] if isinstance(replicas, tuple) else replicas)
     return max(1, _cores() // ranks)
+
+
+def ray_actor_id() -> str | None:
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().get_actor_id() if ray and ray.is_initialized() else None
 
 
 def _cores() -> int:

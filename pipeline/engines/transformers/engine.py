@@ -1,0 +1,168 @@
+"""The embedded engine: a transformers language model, run in batches on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import importlib
+import importlib.util
+import threading
+from typing import TYPE_CHECKING, Any
+
+from pipeline.engines.base import Engine
+from pipeline.engines.requests import check_tokens, lay_out
+from pipeline.engines.startup import cpu_threads, family_module, refuse_unknown_arguments
+from pipeline.engines.transformers.lora import Adapters
+from pipeline.engines.transformers.queue import Request, RequestQueue
+from pipeline.errors import ConfigError, EngineDeadError, MmpipeError, RowError
+from pipeline.records import Sampling
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from pipeline.engines.base import EngineSpec
+    from pipeline.engines.transformers.language import LanguageModel
+    from pipeline.models.base import Family
+    from pipeline.records import Completion, Prompt
+
+_MODEL_ARGUMENTS = ("attn_implementation", "experts_implementation")
+_ARGUMENTS = (
+    *_MODEL_ARGUMENTS,
+    "gpu_memory_utilization",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+)
+
+
+class TransformersEngine(Engine):
+    def __init__(self, family: Family, spec: EngineSpec) -> None:
+        super().__init__(family, spec)
+        tokens = spec.config.arguments.get("max_num_batched_tokens", 65_536 if spec.device == "gpu" else 8192)
+        self._queue = RequestQueue(_batch_size(spec), tokens)
+        self._thread: threading.Thread | None = None
+        self.language: LanguageModel | None = None
+
+    @classmethod
+    def check(cls, family: Family, spec: EngineSpec) -> None:
+        if spec.config.gpus > 1:
+            raise ConfigError(
+                "The transformers engine runs on one device: set engine.backend to vllm, "
+                "or raise engine.replicas instead of a parallel size."
+            )
+        refuse_unknown_arguments(spec, _ARGUMENTS)
+        if family_module(family, "language") is None:
+            raise ConfigError(f"{family.config.name} runs only on vLLM: set engine.backend to vllm.")
+        if not spec.embedded:
+            raise ConfigError(
+                "encoder.mode: engine needs vLLM: set engine.backend to vllm, or the mode to pool."
+            )
+        if spec.adapters and importlib.util.find_spec("peft") is None:
+            raise ConfigError("An adapter on the transformers engine needs `pip install 'mmpipe[lora]'`.")
+
+    @classmethod
+    def capacity(cls, spec: EngineSpec) -> int:
+        return 2 * _batch_size(spec)  # the next batch gathers while one runs
+
+    async def start(self) -> None:
+        try:
+            self.language, adapters = await asyncio.to_thread(self._load)
+        except MmpipeError:
+            raise
+        except Exception as error:
+            raise EngineDeadError(f"The transformers engine failed to start ({_describe(error)}).") from error
+        self._thread = threading.Thread(
+            target=self._serve, args=(self.language, adapters), name="mmpipe-engine", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        self._queue.close(EngineDeadError("The transformers engine is closed."))
+        if self._thread is not None:
+            import torch
+
+            self._thread.join()
+            self._thread = self.language = None
+            if self.spec.device == "gpu":
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    async def generate(self, prompt: Prompt, sampling: Sampling) -> Completion:
+        return await self._ask(prompt, sampling)
+
+    async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
+        check_tokens(self.family, candidates)
+        return await self._ask(prompt, Sampling(max_tokens=1), list(candidates))
+
+    async def _ask(self, prompt: Prompt, sampling: Sampling, candidates: list[int] | None = None) -> Any:
+        if self._thread is None:
+            raise EngineDeadError("The transformers engine is not running.")
+        token_ids, placed = lay_out(self.family, self.spec, prompt)
+        max_tokens = min(sampling.max_tokens, self.spec.context_length - len(token_ids))
+        request = Request(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, candidates)
+        self._queue.put(request)
+        return await asyncio.wrap_future(request.future)
+
+    def _load(self) -> tuple[LanguageModel, Adapters]:
+        import torch
+
+        device = torch.device("cpu")
+        if self.spec.device == "gpu":  # ROCm answers to this name too
+            device = torch.device("cuda", 0)
+            torch.cuda.set_per_process_memory_fraction(float(self.spec.gpu_memory), device)
+        else:
+            torch.set_num_threads(cpu_threads(self.spec))
+        module = importlib.import_module(str(family_module(self.family, "language")))
+        options = {
+            name: value for name, value in self.spec.config.arguments.items() if name in _MODEL_ARGUMENTS
+        }
+        dtype = getattr(torch, self.family.resolve_dtype(self.spec.device))
+        language = module.Language(self.family, device, dtype, **options)
+        return language, Adapters(language, self.spec.adapters)
+
+    def _serve(self, language: LanguageModel, adapters: Adapters) -> None:
+        try:
+            while batch := self._queue.take(language.padding_limit):
+                try:
+                    adapters.activate(batch[0].adapter)
+                except RowError as error:
+                    for request in batch:
+                        request.settle(error)
+                else:
+                    _run_within_memory(language, batch)
+        except Exception as error:
+            failure = EngineDeadError(f"The transformers engine died ({_describe(error)}).")
+            failure.__cause__ = error
+            self._queue.close(failure)
+
+
+def _run_within_memory(language: LanguageModel, batch: list[Request]) -> None:
+    """A batch that does not fit runs again as two halves."""
+    import torch
+
+    from pipeline.engines.transformers.batch import run_batch
+
+    try:
+        run_batch(language, batch)
+        return
+    except torch.OutOfMemoryError:
+        pass  # leaving the handler frees the batch's tensors
+    if len(batch) == 1:
+        batch[0].settle(
+            RowError("out_of_memory", "The request does not fit the GPU's memory.", transient=True)
+        )
+        return
+    unfinished = [request for request in batch if not request.future.done()]
+    for request in unfinished:
+        request.rewind()
+    middle = len(unfinished) // 2
+    for half in filter(None, (unfinished[:middle], unfinished[middle:])):
+        _run_within_memory(language, half)
+
+
+def _batch_size(spec: EngineSpec) -> int:
+    return spec.config.arguments.get("max_num_seqs", 128 if spec.device == "gpu" else 16)
+
+
+def _describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:1000]

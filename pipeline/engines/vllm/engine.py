@@ -1,0 +1,182 @@
+"""The production engine: vLLM's AsyncLLM, with our plugin model or with the stock one."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import weakref
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+from pipeline.engines.base import Engine
+from pipeline.engines.requests import Answer, as_tensor, check_prompt, check_tokens, lay_out
+from pipeline.engines.vllm import settings
+from pipeline.engines.vllm.launch import Launch
+from pipeline.errors import EngineDeadError, RowError
+from pipeline.records import SLOT, Sampling
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import torch
+
+    from pipeline.engines.base import EngineSpec
+    from pipeline.models.base import Family
+    from pipeline.records import Completion, MediaInput, Prompt
+
+_AUDIO_RATE = 16_000
+_CANDIDATES_A_CALL = 128  # vLLM's limit
+_ATTEMPTS = 3
+
+
+class VllmEngine(Engine):
+    def __init__(self, family: Family, spec: EngineSpec) -> None:
+        super().__init__(family, spec)
+        self._launch = Launch(family, spec)
+        self._numbers = itertools.count()
+        # Requests in flight that show the same picture share one copy of its embedding.
+        self._tensors: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+        self.llm: Any = None
+
+    @classmethod
+    def check(cls, family: Family, spec: EngineSpec) -> None:
+        settings.check(family, spec)
+
+    @classmethod
+    def capacity(cls, spec: EngineSpec) -> int:
+        # A queue half as long as the batch refills it between two steps.
+        batches = spec.config.ranks[1] * spec.config.data_parallel
+        return settings.max_sequences(spec) * batches * 3 // 2
+
+    async def start(self) -> None:
+        self.llm = await asyncio.to_thread(self._launch.run)
+        # Loaded by its first request instead, a bad adapter would look like a dead engine.
+        for name, adapter in self._launch.adapters.items():
+            try:
+                await self.llm.add_lora(adapter)
+            except Exception as error:
+                cause = self._launch.cause(error)
+                self.close()
+                raise EngineDeadError(f"vLLM cannot load the adapter {name!r} ({cause}).") from error
+
+    def close(self) -> None:
+        self.llm = None
+        self._launch.close()
+
+    async def generate(self, prompt: Prompt, sampling: Sampling) -> Completion:
+        answer, output = await self._ask(self._request(prompt), prompt.adapter, sampling)
+        return answer.finish(output.prompt_token_ids, output.num_cached_tokens or 0)
+
+    async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
+        check_tokens(self.family, candidates)
+        request = self._request(prompt)
+        distinct = list(dict.fromkeys(candidates))
+        found: dict[int, Any] = {}
+        for start in range(0, len(distinct), _CANDIDATES_A_CALL):
+            wanted = distinct[start : start + _CANDIDATES_A_CALL]
+            _, output = await self._ask(request, prompt.adapter, Sampling(max_tokens=1), wanted)
+            found |= output.outputs[0].logprobs[0]
+        return [found[token].logprob for token in candidates]
+
+    def _request(self, prompt: Prompt) -> dict[str, Any]:
+        token_ids, items = self._embedded(prompt) if self.spec.embedded else self._decoded(prompt)
+        request: dict[str, Any] = {"prompt_token_ids": token_ids}
+        for media, item in zip(prompt.media, items, strict=True):
+            request.setdefault("multi_modal_data", {}).setdefault(media.info.kind, []).append(item)
+            request.setdefault("multi_modal_uuids", {}).setdefault(media.info.kind, []).append(media.key)
+        return request
+
+    def _embedded(self, prompt: Prompt) -> tuple[list[int], list[Any]]:
+        dtype = self._running().model_config.dtype
+        token_ids, placed = lay_out(self.family, self.spec, prompt)
+        from pipeline.engines.vllm.handoff import Embedding
+
+        items = []
+        for item in placed:
+            if (rows := self._tensors.get(item.media.key)) is None:
+                rows = self._tensors[item.media.key] = as_tensor(item.media.data, dtype)
+            items.append(Embedding(rows, item.offset, item.is_row, item.grid))
+        return token_ids, items
+
+    def _decoded(self, prompt: Prompt) -> tuple[list[int], list[Any]]:
+        check_prompt(self.family, self.spec, prompt)
+        kinds = (media.info.kind for media in prompt.media)
+        token_ids: list[int] = []
+        for token in prompt.token_ids:
+            token_ids += self.family.placeholder(next(kinds)) if token == SLOT else (token,)
+        return token_ids, [_stock_item(media) for media in prompt.media]
+
+    async def _ask(
+        self,
+        request: dict[str, Any],
+        adapter: str | None,
+        sampling: Sampling,
+        scored: list[int] | None = None,
+    ) -> tuple[Answer, Any]:
+        """The answer, and vLLM's last output."""
+        llm = self._running()
+        lora = None if adapter is None else self._launch.adapters[adapter]
+        try:
+            params = self._params(sampling, scored)
+            # A request that is refused or cancelled on its way leaves its media marked as sent.
+            # The next one to show them ends in an error, which clears the mark.
+            for _ in range(_ATTEMPTS):
+                answer = Answer(self.family, sampling)
+                (rendered,) = await llm.renderer.render_cmpl_async([dict(request)])
+                number = str(next(self._numbers))
+                async with aclosing(llm.generate(rendered, params, number, lora_request=lora)) as outputs:
+                    async for output in outputs:
+                        steps = output.outputs[0]
+                        for token, top in itertools.zip_longest(steps.token_ids, steps.logprobs or ()):
+                            answer.add(token, top and {key: entry.logprob for key, entry in top.items()})
+                        if answer.stopped or steps.finish_reason in ("stop", "length"):
+                            return answer, output
+        except Exception as error:
+            raise self._blame(llm, error) from error
+        self._running()
+        raise RowError("refused", "vLLM ended the request with an internal error.", transient=True)
+
+    def _params(self, sampling: Sampling, scored: list[int] | None) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        return SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=None if sampling.seed is None else sampling.seed % 2**63,
+            logprobs=sampling.logprobs or None,
+            logprob_token_ids=scored,
+            # The family says where answers end and what they read, as on every engine.
+            ignore_eos=True,
+            stop_token_ids=list(self.family.stop_token_ids),
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _running(self) -> Any:
+        if self.llm is None:
+            raise EngineDeadError("The vLLM engine is not running.")
+        return self.llm
+
+    def _blame(self, llm: Any, error: Exception) -> Exception:
+        from vllm.exceptions import VLLMClientError
+
+        if self.llm is None or llm.errored:
+            return EngineDeadError(f"The vLLM engine died ({self._launch.cause(error)}).")
+        # Stock vLLM alone knows how long some models' media are.
+        if getattr(error, "parameter", None) == "input_tokens" or "maximum model length" in str(error):
+            return RowError("prompt_too_long", str(error))
+        cause = error.__cause__ or error
+        message = f"vLLM refused the request: {type(cause).__name__}: {cause}"
+        return RowError(
+            "refused", message[:500], transient=not isinstance(error, VLLMClientError | ValueError)
+        )
+
+
+def _stock_item(media: MediaInput) -> Any:
+    if media.info.kind == "audio":
+        return media.data, _AUDIO_RATE
+    from PIL import Image
+
+    return Image.fromarray(media.data)

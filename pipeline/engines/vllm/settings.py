@@ -1,0 +1,163 @@
+"""The arguments and environment of a vLLM engine, worked out without importing vLLM."""
+
+from __future__ import annotations
+
+import ast
+import importlib.metadata
+import importlib.util
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.engines.startup import cpu_threads, family_module, refuse_unknown_arguments
+from pipeline.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pipeline.engines.base import EngineSpec
+    from pipeline.models.base import Family
+
+WAY_ROUND = "set `encoder.mode: engine` to run stock vLLM"
+
+_MIB = 1 << 20
+_EMBEDDINGS_ONLY = {"enable_mm_embeds": True, "language_model_only": True}
+
+
+def check(family: Family, spec: EngineSpec) -> None:
+    package = importlib.util.find_spec("vllm")
+    if package is None or package.origin is None:
+        raise ConfigError(
+            "vLLM is not installed: run `pip install 'mmpipe[vllm]'`, or set engine.backend to transformers."
+        )
+    arguments = spec.config.arguments
+    if arguments:
+        refuse_unknown_arguments(spec, argument_names(Path(package.origin).parent))
+    if spec.spans_nodes and spec.config.data_parallel > 1:
+        raise ConfigError("engine.args.data_parallel_size cannot span nodes: raise engine.replicas instead.")
+    if not spec.embedded:
+        return
+    if "mm_processor_kwargs" in arguments:
+        raise ConfigError(
+            "engine.args.mm_processor_kwargs would have no effect, because the encoder pool prepares the "
+            f"media: set model.max_tiles, model.min_pixels or model.max_pixels, or {WAY_ROUND}."
+        )
+    for name, needed in _EMBEDDINGS_ONLY.items():
+        if arguments.get(name, needed) != needed:
+            raise ConfigError(
+                f"engine.args.{name} must be true to take embeddings: remove it, or {WAY_ROUND}."
+            )
+    plugin_model(family)
+    _check_entry_point()
+
+
+def argument_names(package: Path) -> set[str]:
+    """The fields of AsyncEngineArgs, read from source because importing it takes many seconds."""
+    module = ast.parse((package / "engine" / "arg_utils.py").read_text(encoding="utf-8"))
+    return {
+        field.target.id
+        for node in module.body
+        if isinstance(node, ast.ClassDef) and node.name in ("EngineArgs", "AsyncEngineArgs")
+        for field in node.body
+        if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name)
+    }
+
+
+def _check_entry_point() -> None:
+    if "mmpipe" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+        raise ConfigError(
+            "vLLM cannot find mmpipe's plugin, because mmpipe is on the path but not installed: "
+            f"run `pip install mmpipe` (`pip install -e .` in a checkout) on every node, or {WAY_ROUND}."
+        )
+
+
+def plugin_model(family: Family) -> tuple[str, str] | None:
+    """The stock architecture and the "module:Class" that stands in for it. A text-only model needs none."""
+    if not family.kinds:
+        return None
+    module = family_module(family, "vllm")
+    architectures = family.checkpoint.config.get("architectures")
+    if module is None or not architectures:
+        raise ConfigError(f"mmpipe has no vLLM plugin model for {family.config.name}: {WAY_ROUND}.")
+    return architectures[0], f"{module}:{architectures[0]}"
+
+
+def max_sequences(spec: EngineSpec) -> int:
+    return spec.config.arguments.get("max_num_seqs", 256 if spec.device == "gpu" else 32)
+
+
+def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
+    """Our defaults under the user's own arguments."""
+    tensor, pipeline = spec.config.ranks
+    given = spec.config.arguments
+    defaults: dict[str, Any] = {
+        "dtype": family.resolve_dtype(spec.device),
+        "trust_remote_code": family.config.trust_remote_code,
+        "tensor_parallel_size": tensor,
+        "pipeline_parallel_size": pipeline,
+        # Left unset, vLLM picks Ray inside a placement group and waits for GPUs that its actor holds.
+        "distributed_executor_backend": _executor(spec),
+        "max_model_len": spec.context_length,
+        "max_num_seqs": max_sequences(spec),
+        "generation_config": "vllm",
+        "use_tqdm_on_load": False,
+    }
+    if spec.device == "gpu":
+        defaults["gpu_memory_utilization"] = spec.gpu_memory
+    else:
+        # Together these skip the warm-up, and the claim on most of the machine's memory.
+        defaults["enforce_eager"] = True
+        defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(family, spec)
+    if spec.embedded:
+        # Prompts arrive as tokens and the family decodes the answers.
+        defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": True}
+        defaults["mm_processor_cache_gb"] = spec.config.queue_mib / 1024
+    else:
+        limits = {"video": 0, "image": 0, "audio": 0} | dict.fromkeys(family.kinds, spec.max_media)
+        defaults["limit_mm_per_prompt"] = limits
+        defaults["mm_processor_kwargs"] = dict(family.processor_kwargs)
+        if spec.device == "cpu":
+            defaults["skip_mm_profiling"] = True
+    if family.checkpoint.config.get("model_type") == "llama4":
+        # vLLM would decide this by the context length, which we fit to each job's prompts.
+        tuned = bool(family.text_config.get("attn_temperature_tuning", True))
+        defaults["override_generation_config"] = {"attn_temperature_tuning": tuned}
+    merged = {
+        name: defaults[name] | value
+        for name, value in given.items()
+        if isinstance(value, dict) and isinstance(defaults.get(name), dict)
+    }
+    return defaults | given | merged
+
+
+def _executor(spec: EngineSpec) -> str:
+    if spec.spans_nodes:
+        return "ray"
+    return "uni" if spec.config.gpus == spec.config.data_parallel else "mp"
+
+
+def _cpu_cache_bytes(family: Family, spec: EngineSpec) -> int:
+    """Room for a full batch, up to 2 GiB, and always for two of the longest requests."""
+    text = family.text_config
+    heads = text.get("num_attention_heads", 32)
+    width = text.get("num_key_value_heads", heads) * (text.get("head_dim") or family.hidden_size // heads)
+    element = 4 if family.resolve_dtype("cpu") == "float32" else 2
+    request = 2 * text.get("num_hidden_layers", 32) * width * element * spec.context_length
+    return max(256 * _MIB, 2 * request, min(2048 * _MIB, request * max_sequences(spec)))
+
+
+def environment(spec: EngineSpec) -> dict[str, str]:
+    """Variables for the engine's processes. Those that the user has set are left out."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    forced = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # the host has threads, which a fork would lose
+    if not spec.spans_nodes:
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+    if spec.device == "cpu":
+        # Binding wants a NUMA node for each rank and ignores the other stages that share the cores.
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        defaults["GOMP_SPINCOUNT"] = "10000"
+        forced["OMP_NUM_THREADS"] = str(cpu_threads(spec))
+        if "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
+            # The worker then lives in the engine core, which saves a process and its imports.
+            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        forced["VLLM_PLUGINS"] = f"{allowed},mmpipe"
+    return {name: value for name, value in defaults.items() if name not in os.environ} | forced

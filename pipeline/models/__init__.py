@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, RowError
 
 if TYPE_CHECKING:
     from pipeline.models.base import Family
@@ -24,6 +24,7 @@ FALLBACK = "pipeline.models.generic.family:Generic"
 
 def open_family(config: ModelConfig) -> Family:
     """Resolve the checkpoint and check the settings against it. This fetches no weights."""
+    from pipeline.models.chat import turn
     from pipeline.models.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.open(config.name, config.revision)
@@ -31,7 +32,9 @@ def open_family(config: ModelConfig) -> Family:
     try:
         family = family_class(checkpoint, config)
         # Each of these can fail on a damaged checkpoint, and here is better than in a worker.
-        _ = family.chat, family.stop_token_ids, family.context_length, family.preprocessing
+        _ = family.stop_token_ids, family.context_length, family.encode_chat([turn("user", "Hello")])
+    except RowError as error:
+        raise ConfigError(f"{config.name} cannot take even a plain question. {error}") from error
     except KeyError as error:
         raise ConfigError(f"The configuration of {config.name} lacks {error}.") from error
     return family

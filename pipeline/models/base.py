@@ -83,6 +83,10 @@ class Family(ABC):
         """The arguments under which the stock processor lays media out as `layout` does."""
         return {}
 
+    def fit_for_stock(self, media: np.ndarray, info: MediaInfo) -> np.ndarray:
+        """Decoded media, resized only where the stock processor would refuse it or miss our size limits."""
+        return media
+
     def load_tower(self, device: torch.device, dtype: torch.dtype) -> Tower:
         """Load the tower and projector, and no other weights, from tower.py beside the family's module."""
         package = type(self).__module__.rpartition(".")[0]
@@ -194,9 +198,7 @@ class Family(ABC):
         return self._text[1]
 
     def marker(self, spelling: str) -> int:
-        if spelling not in self.tokenizer.markers:
-            raise ConfigError(f"The tokenizer of {self.config.name} lacks the token {spelling}.")
-        return self.tokenizer.markers[spelling]
+        return self.tokenizer.marker(spelling)
 
     @cached_property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -230,7 +232,7 @@ class Family(ABC):
         if [ids[place] for place in places] != expected:
             raise RowError(
                 "bad_prompt",
-                f"The model's chat template placed {len(places)} of the conversation's {len(expected)} media; "
+                f"The model's chat template placed {len(places)} of {len(expected)} media: "
                 "some templates take media only in a user's turn.",
             )
         for place in places:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
 from datetime import datetime
@@ -62,6 +63,11 @@ class TemplateChat(Chat):
         initials = sorted({marker[0] for marker in tokenizer.markers})
         self._swaps = [(initial, chr(_SURROGATES + place)) for place, initial in enumerate(initials)]
         self._cached_run = lru_cache(maxsize=512)(self._encode_run)
+        # A text model's template prints or refuses a list of parts.
+        self._takes_parts = False
+        with contextlib.suppress(RowError):
+            sample = self._fill([turn("user", "Which?")], prompt=True)
+            self._takes_parts = "Which?" in sample and "'Which?'" not in sample
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         ids = self._tokenize(self._render(messages, prompt=True))
@@ -88,18 +94,19 @@ class TemplateChat(Chat):
         return prompt, before[len(prompt) :] if before.startswith(prompt) else "", after
 
     def _render(self, messages: Sequence[Message], prompt: bool) -> str:
-        hidden = [
-            {
-                "role": self._hide(message["role"]),
-                "content": [
-                    {"type": "text", "text": self._hide(part["text"])} if part["type"] == "text" else part
-                    for part in message["content"]
-                ],
-            }
-            for message in messages
+        return self._fill([self._hide_message(message) for message in messages], prompt)
+
+    def _hide_message(self, message: Message) -> Message:
+        parts = [
+            {"type": "text", "text": self._hide(part["text"])} if part["type"] == "text" else part
+            for part in message["content"]
         ]
+        content = parts if self._takes_parts else "".join(part.get("text", "") for part in parts)
+        return {"role": self._hide(message["role"]), "content": content}
+
+    def _fill(self, messages: list[Message], prompt: bool) -> str:
         try:
-            return self._template.render(messages=hidden, add_generation_prompt=prompt)
+            return self._template.render(messages=messages, add_generation_prompt=prompt)
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise RowError(
                 "bad_prompt", f"The model's chat template refused the conversation: {error}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import ConfigError
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 class Tokenizer(ABC):
     markers: dict[str, int]
     opening: tuple[int, ...] = ()  # what the tokenizer puts before every text
+
+    def marker(self, spelling: str) -> int:
+        if spelling not in self.markers:
+            raise ConfigError(f"The model's tokenizer lacks the token {spelling}.")
+        return self.markers[spelling]
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -89,10 +95,13 @@ class CodeTokenizer(Tokenizer):
         # Tiktoken wrappers hold reserved tokens that transformers is never told of.
         self.markers |= getattr(self._inner, "special_tokens", {})
         self._marker_ids = set(self.markers.values())
+        self._adds_tokens = self._inner.num_special_tokens_to_add() > 0
         self._spelled = marker_pattern(self.markers)
 
     def encode(self, text: str) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=False)
+        if self._adds_tokens:
+            return self._inner.encode(text, add_special_tokens=False)
+        return self._inner.encode(text)  # any argument sends Kimi's tokenizer down a slow path that logs
 
     def encode_plain(self, text: str) -> list[int]:
         # No switch for this is common to all such tokenizers, so cut each marker after its first character.
@@ -113,7 +122,17 @@ def open_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Tokenizer
 
 def marker_pattern(markers: dict[str, int]) -> re.Pattern[str]:
     """Matches the longest marker, as one group."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
+    return re.compile(f"({_alternatives(sorted(markers)) if markers else '(?!)'})")
+
+
+def _alternatives(words: list[str]) -> str:
+    """Branches share their prefixes: a flat list of a thousand markers is tried one by one."""
+    branches = [
+        re.escape(first) + _alternatives([word[1:] for word in group])
+        for first, group in groupby(filter(None, words), key=itemgetter(0))
+    ]
+    branches += [""] * ("" in words)
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 
 def _markers(added: dict[int, Any]) -> dict[str, int]:

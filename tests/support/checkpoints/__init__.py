@@ -7,9 +7,14 @@ from pathlib import Path
 def write_checkpoint(family, folder, **options):
     """Write one of smolvlm, qwen3_5, llama4, kimi_vl, inkling or generic. See each module's `write`.
 
-    All take `seed`, `dtype` (of the stored weights), and `text` and `vision` (entries to change in config.json).
+    All take `seed`, `dtype` (of the stored weights), and `text` and `vision` (changes to config.json).
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     import_module(f"{__name__}.{family}").write(folder, **options)
     return folder
+
+
+def write_adapter(checkpoint, folder, **options):
+    """Write a PEFT LoRA adapter for one of these checkpoints. See `lora.write`."""
+    return write_checkpoint("lora", folder, checkpoint=Path(checkpoint), **options)

@@ -79,6 +79,17 @@ class Weights(dict):
         self.linear(f"{name}.up_proj", inner, width)
         self.linear(f"{name}.down_proj", width, inner)
 
+    def experts(self, name, count, width, inner, fused=False):
+        """The same values in either layout. Fused is [experts, outputs, inputs], with gate before up."""
+        for number in range(count):
+            self.gated_mlp(f"{name}.{number}", width, inner)
+        if fused:
+            gate, up, down = (
+                torch.stack([self.pop(f"{name}.{number}.{part}_proj.weight") for number in range(count)])
+                for part in ("gate", "up", "down")
+            )
+            self[f"{name}.gate_up_proj"], self[f"{name}.down_proj"] = torch.cat([gate, up], 1), down
+
     def attention(self, name, text, gain=1.5):
         """The gain sharpens attention, so that it tells positions apart."""
         width, head = text["hidden_size"], text["head_dim"]

@@ -10,7 +10,7 @@ CLASSES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
 def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="idefics3", cheap=False):
-    """Up to 4 x 4 tiles of 64 pixels and 4 rows each. `cheap` is one tile of 32 pixels, one row and one layer."""
+    """Up to 4 x 4 tiles of 64 pixels and 4 rows. `cheap` is one tile of 32 pixels, one row, one layer."""
     tile, longest_edge = (32, 32) if cheap else (64, 256)
     small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
     cells = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]

@@ -1,0 +1,70 @@
+"""Any other model. Stock vLLM preprocesses and encodes its images, so only the chat is ours."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pipeline.errors import ConfigError, RowError
+from pipeline.models.base import Family
+from pipeline.models.chat import turn
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.config import ModelConfig
+from pipeline.records import Layout, MediaInfo
+
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "model_max_length",
+    "max_sequence_length",
+    "seq_length",
+    "n_positions",
+)
+_USUAL_LENGTH = 8192  # for a config that leaves the length to its class's default
+
+
+class Generic(Family):
+    name = "generic"
+    has_tower = False
+
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        super().__init__(checkpoint, config)
+        token = self._image_token()
+        self.media_tokens = {} if token is None else {"image": token}
+
+    def _image_token(self) -> int | None:
+        """The marker that the template adds for an image, and of several the one that the config names."""
+        question = turn("user", "What is this?")
+        with_image = {"role": "user", "content": [{"type": "image"}, *question["content"]]}
+        without = self.chat.encode([question])
+        try:
+            added = [token for token in self.chat.encode([with_image]) if token not in without]
+        except RowError:
+            return None
+        markers = [token for token in added if token in self.tokenizer.markers.values()]
+        named = [self.checkpoint.config.get(key) for key in ("image_token_id", "image_token_index")]
+        return next((token for token in markers if token in named), markers[0] if markers else None)
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def context_length(self) -> int:
+        return next(filter(None, map(self.text_config.get, _LENGTH_KEYS)), _USUAL_LENGTH)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text_config.get("vocab_size") or self.checkpoint.config["vocab_size"]
+
+    def layout(self, info: MediaInfo) -> Layout:
+        """The bare placeholder: only the engine knows how long it becomes."""
+        token = self.media_tokens[info.kind]
+        return Layout((token,), token, ())
+
+    def prepare(self, media: np.ndarray, info: MediaInfo) -> NoReturn:
+        self._refuse()
+
+    def load_tower(self, device: object, dtype: object) -> NoReturn:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise ConfigError(f"mmpipe has no encoder for {self.config.name}: set encoder.mode to engine.")

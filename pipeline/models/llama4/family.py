@@ -1,0 +1,86 @@
+"""Llama 4: an image is set on the smallest canvas of tiles that holds it, and an overview follows them."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from pipeline.models import pixels
+from pipeline.models.base import Family
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.config import ModelConfig
+from pipeline.records import Layout, MediaInfo, Prepared
+
+
+class Llama4(Family):
+    """`Prepared.data` is [tiles, side, side, 3]. The grid is (rows, columns), without the overview."""
+
+    name = "llama4"
+    size_settings = ("max_tiles",)
+
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        super().__init__(checkpoint, config)
+        settings, vision = self.processor_settings(), checkpoint.config["vision_config"]
+        self.image_mean = tuple(settings.get("image_mean", (0.5,) * 3))
+        self.image_std = tuple(settings.get("image_std", (0.5,) * 3))
+        self.resample = pixels.resampling(settings.get("resample", 2))
+        self.tile_size: int = vision["image_size"]
+        self.tile_rows = round(self.tile_size // vision["patch_size"] * vision["pixel_shuffle_ratio"]) ** 2
+        self.max_tiles: int = config.max_tiles or settings.get("max_patches", 16)
+        self.fill_canvas: bool = settings.get("resize_to_max_canvas", False)
+        self.media_tokens = {"image": self.marker("<|image|>")}
+        self._layouts: dict[tuple[int, int], Layout] = {}
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        return {"max_tiles": self.max_tiles}
+
+    @property
+    def processor_kwargs(self) -> dict[str, Any]:
+        return {"max_patches": self.max_tiles} if self.config.max_tiles else {}
+
+    def layout(self, info: MediaInfo) -> Layout:
+        grid = rows, columns = _canvas(
+            info.height, info.width, self.tile_size, self.max_tiles, self.fill_canvas
+        )
+        if grid not in self._layouts:
+            run = "<|patch|>" * self.tile_rows
+            line = "<|tile_x_separator|>".join([run] * columns) + "<|tile_y_separator|>"
+            text = f"<|image_start|>{line * rows if rows * columns > 1 else ''}<|image|>{run}<|image_end|>"
+            self._layouts[grid] = Layout(tuple(self.tokenizer.encode(text)), self.marker("<|patch|>"), grid)
+        return self._layouts[grid]
+
+    def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
+        side = self.tile_size
+        grid = rows, columns = _canvas(info.height, info.width, side, self.max_tiles, self.fill_canvas)
+        box = rows * side, columns * side
+        if not self.fill_canvas:  # only an image smaller than one tile grows
+            box = min(max(info.height, side), box[0]), min(max(info.width, side), box[1])
+        image = pixels.resize(media, *_fitted(info.height, info.width, box), self.resample)
+        canvas = pixels.pad(image, rows * side, columns * side)
+        if rows * columns == 1:
+            tiles = canvas[None]
+        else:
+            tiles = pixels.tile(canvas, pixels.resize(media, side, side, self.resample))
+        return Prepared("image", tiles, grid, len(tiles) * self.tile_rows)
+
+
+@lru_cache(maxsize=4096)
+def _canvas(height: int, width: int, side: int, max_tiles: int, fill: bool) -> tuple[int, int]:
+    """The grid that enlarges the image least, or failing that shrinks it least. Fewer tiles break a tie."""
+    scales = {
+        (rows, columns): min(rows * side / height, columns * side / width)
+        for rows in range(1, max_tiles + 1)
+        for columns in range(1, max_tiles // rows + 1)
+    }
+    roomy = [scale for scale in scales.values() if scale >= 1]
+    best = min(roomy) if roomy and not fill else max(scales.values())
+    return min((grid for grid, scale in scales.items() if scale == best), key=math.prod)
+
+
+def _fitted(height: int, width: int, box: tuple[int, int]) -> tuple[int, int]:
+    down, across = box[0] / height, box[1] / width
+    if across < down:
+        return max(min(int(height * across), box[0]), 1), box[1]
+    return box[0], max(min(int(width * down), box[1]), 1)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
 
+_SHUTDOWN_SECONDS = 1  # then they are killed: they hold nothing that must be saved
 _starting = threading.Lock()  # the environment belongs to the whole process
 _hosted: dict[str, bool] = {}  # vLLM caches an architecture's class: was it ours?
 
@@ -98,7 +99,7 @@ class Launch:
                 name: before.get(name) for name, value in os.environ.items() if before.get(name) != value
             }
             self._held.callback(_restore, changed)
-        self._held.callback(llm.shutdown)
+        self._held.callback(llm.shutdown, timeout=_SHUTDOWN_SECONDS)
         reaper.seal()
         self.adapters = lora.requests(dict(zip(spec.adapters, adapter_folders, strict=True)))
         return llm

@@ -154,6 +154,9 @@ def environment(spec: EngineSpec) -> dict[str, str]:
         # Binding wants a NUMA node for each rank and ignores the other stages that share the cores.
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         defaults["GOMP_SPINCOUNT"] = "10000"
+        if spec.config.arguments.get("enforce_eager", True):
+            # vLLM would still compile its sampler on first use, which takes long and needs a C++ compiler.
+            defaults["TORCHDYNAMO_DISABLE"] = "1"
         forced["OMP_NUM_THREADS"] = str(cpu_threads(spec))
         if "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
             # The worker then lives in the engine core, which saves a process and its imports.

@@ -1,0 +1,89 @@
+"""The reference for comparisons: transformers' own processor, tower and `generate`, one request at a time."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from PIL import Image
+
+from pipeline.engines.requests import Answer
+from pipeline.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pipeline.engines.base import EngineSpec
+    from pipeline.engines.trial import Case
+    from pipeline.models.base import Family
+    from pipeline.records import Completion
+
+
+class StockModel:
+    def __init__(self, family: Family, spec: EngineSpec) -> None:
+        architecture = family.checkpoint.config["architectures"][0]
+        if not hasattr(transformers, architecture):
+            raise ConfigError(
+                f"Transformers has no {architecture} to compare with: set engine.backend to vllm."
+            )
+        folder = family.checkpoint.folder()
+        self.family = family
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        model = getattr(transformers, architecture).from_pretrained(
+            folder, dtype=family.resolve_dtype(spec.device)
+        )
+        self.model = model.to("cuda" if spec.device == "gpu" else "cpu")
+        self.model.generation_config = transformers.GenerationConfig()  # not the checkpoint's penalties
+        self._adapters = {name: f"adapter{number}" for number, name in enumerate(spec.adapters)}
+        self._peft: Any = None
+        for name, location in spec.adapters.items():
+            from peft import PeftModel
+
+            path = str(family.open_adapter(location).path())
+            if self._peft is None:
+                self._peft = PeftModel.from_pretrained(self.model, path, self._adapters[name])
+            else:
+                self._peft.load_adapter(path, self._adapters[name])
+
+    def inputs(self, case: Case) -> Any:
+        text = self.processor.apply_chat_template(
+            case.messages,
+            add_generation_prompt=True,
+            tokenize=False,
+            **self.family.config.chat_template_kwargs,
+        )
+        media: dict[str, Any] = {}
+        for info, data in zip(case.infos, case.media, strict=True):
+            if info.kind == "image":
+                media.setdefault("images", []).append(Image.fromarray(data))
+            else:
+                media.setdefault("audio", []).append(data)
+        opened = text.startswith(self.processor.tokenizer.bos_token or "\0")
+        options = self.family.processor_kwargs if media else {}
+        return self.processor(
+            text=[text], add_special_tokens=not opened, return_tensors="pt", **media, **options
+        )
+
+    def answer(self, case: Case) -> Completion:
+        return self.generate(self.inputs(case), case)
+
+    def generate(self, inputs: Any, case: Case) -> Completion:
+        if case.adapter is not None:
+            self._peft.set_adapter(self._adapters[case.adapter])
+        bare = self._peft.disable_adapter() if self._peft and case.adapter is None else nullcontext()
+        with bare, torch.no_grad():
+            output = self.model.generate(
+                **inputs.to(self.model.device, dtype=self.model.dtype),
+                max_new_tokens=case.max_tokens,
+                do_sample=False,
+                eos_token_id=list(self.family.stop_token_ids),
+                pad_token_id=self.family.stop_token_ids[0],
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        prompt_ids = inputs["input_ids"][0].tolist()
+        answer = Answer(self.family, case.sampling)
+        for token, logits in zip(output.sequences[0, len(prompt_ids) :].tolist(), output.logits, strict=True):
+            likeliest = logits[0].float().log_softmax(-1).topk(case.sampling.logprobs)
+            answer.add(token, dict(zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)))
+        return answer.finish(prompt_ids)

@@ -1,0 +1,150 @@
+"""Cases, specs, and a process that hosts an engine for a whole test module."""
+
+import asyncio
+import multiprocessing
+import traceback
+from dataclasses import replace
+
+import cloudpickle
+import numpy as np
+from PIL import Image
+from skimage import data
+
+from pipeline.engines import EngineSpec, open_engine
+from pipeline.engines.agreement import judge
+from pipeline.engines.config import EngineConfig
+from pipeline.engines.trial import Case
+from pipeline.keys import hash_bytes
+from pipeline.models import open_family
+from pipeline.models.config import ModelConfig
+from pipeline.records import MediaInfo
+from tests.support.checkpoints import write_checkpoint
+
+PROBE = {"worker_extension_cls": "tests.engines.probe.Probe"}
+
+
+def photo(name, size=None):
+    image = Image.fromarray(getattr(data, name)()).convert("RGB")
+    return np.array(image.resize(size) if size else image)
+
+
+def describe(media):
+    key = hash_bytes(repr(media.shape).encode(), media.tobytes())
+    if media.ndim == 1:
+        return MediaInfo(key, "audio", len(media), 1)
+    return MediaInfo(key, "image", media.shape[1], media.shape[0])
+
+
+def case(*parts, max_tokens=8, adapter=None):
+    """One user turn, whose parts are strings and decoded media."""
+    media = [part for part in parts if not isinstance(part, str)]
+    content = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": describe(part).kind}
+        for part in parts
+    ]
+    return Case(
+        [{"role": "user", "content": content}], list(map(describe, media)), media, max_tokens, adapter
+    )
+
+
+def usual_cases():
+    """The first two differ only in their pictures, and the next two in the order of theirs."""
+    cat, cup, tall = photo("chelsea", (192, 128)), photo("coffee", (192, 128)), photo("rocket", (70, 170))
+    return [
+        case(cat, "Describe the photo."),
+        case(cup, "Describe the photo."),
+        case(cat, cup, "What differs?"),
+        case(cup, cat, "What differs?"),
+        case("Before.", tall, "Between.", cat, "And after?"),
+        case("There is no picture here."),
+    ]
+
+
+def tiny_family(name, folder, precision="float32", settings=None, **options):
+    write_checkpoint(name, folder, **options)
+    return open_family(ModelConfig(str(folder), dtype=precision, **settings or {}))
+
+
+def spec_for(backend, args=None, **changes):
+    spec = EngineSpec(EngineConfig(backend, args=args or {}), backend, "cpu", True, 1024, 4, 512)
+    return replace(spec, **changes)
+
+
+def assert_agree(ours, stock, tolerance):
+    verdicts = [judge(*pair, tolerance) for pair in zip(ours, stock, strict=True)]
+    assert all(verdict.agrees for verdict in verdicts), verdicts
+    return verdicts
+
+
+def assert_swaps_show(ours, stock, tolerance):
+    """The control for `usual_cases`: equal prompts with another picture must fail the same comparison."""
+    for first, second in ((0, 1), (1, 0), (2, 3)):
+        assert ours[first].prompt_ids == stock[second].prompt_ids
+        assert not judge(ours[first], stock[second], tolerance).agrees
+
+
+async def generate_all(engine, prompts, cases):
+    return await asyncio.gather(
+        *(engine.generate(p, c.sampling) for p, c in zip(prompts, cases, strict=True))
+    )
+
+
+class Host:
+    """vLLM replaces some of transformers' classes on import, so it is kept out of the tests' process."""
+
+    def __init__(self):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,))
+        self.process.start()
+        theirs.close()
+
+    def start(self, family, spec):
+        self._ask("start", family, spec)
+
+    def run(self, function, *args):
+        """Await `function(engine, *args)` there."""
+        return self._ask("run", function, *args)
+
+    def stop(self):
+        self._ask("stop")
+
+    def close(self):
+        self._pipe.close()
+        self.process.join(60)
+        self.process.kill()
+
+    def _ask(self, *message):
+        self._pipe.send_bytes(cloudpickle.dumps(message))
+        failed, outcome = self._pipe.recv()
+        if failed:
+            raise outcome
+        return outcome
+
+
+def _serve(pipe):
+    asyncio.run(_answer(pipe))
+
+
+async def _answer(pipe):
+    engine = None
+    while True:
+        try:
+            verb, *args = cloudpickle.loads(await asyncio.to_thread(pipe.recv_bytes))
+        except EOFError:
+            verb = "exit"
+        try:
+            if verb == "run":
+                pipe.send((False, await args[0](engine, *args[1:])))
+                continue
+            if engine:
+                engine.close()
+            if verb == "exit":
+                return
+            if verb == "start":
+                engine = open_engine(*args)
+                await engine.start()
+            pipe.send((False, None))
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            pipe.send((True, error))

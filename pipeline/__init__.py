@@ -1,3 +1,61 @@
-"""mmpipe: batch multimodal inference on Ray."""
+"""mmpipe: batch multimodal inference on Ray.
+
+`run`, `plan` and `peek` take a job (a YAML file's path, or a mapping of the same shape) and the command
+line's overrides. Importing this package loads neither Ray nor torch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Mapping
+
+    from pipeline.job import Job
+    from pipeline.summary import Plan, Summary
+
+    JobSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 __version__ = "0.1.0"
+__all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "peek", "plan", "run"]
+
+
+class _Overrides(TypedDict, total=False):
+    input: str | os.PathLike[str] | None
+    output: str | os.PathLike[str] | None
+    model: str | os.PathLike[str] | None
+    prompt: str | None
+    limit: int | None
+    set: Mapping[str, object] | None
+
+
+def run(job: JobSource = None, **overrides: Unpack[_Overrides]) -> Summary:
+    """Answer every row and publish the output. Bad rows and shards are reported in the summary, not raised."""
+    loaded = _load(job, **overrides)
+    from pipeline import flow
+
+    return flow.run(loaded)
+
+
+def plan(job: JobSource = None, **overrides: Unpack[_Overrides]) -> Plan:
+    """Count what a run would do, without loading weights."""
+    loaded = _load(job, **overrides)
+    from pipeline import flow
+
+    return flow.plan(loaded)
+
+
+def peek(job: JobSource = None, rows: int = 10, **overrides: Unpack[_Overrides]) -> list[dict[str, Any]]:
+    """The first rows as the model will get them, or all of them for 0."""
+    from pipeline.preview import preview_rows
+
+    return [row.as_record() for row in preview_rows(_load(job, **overrides), rows, decoded=False)]
+
+
+def _load(job: JobSource, **overrides: Unpack[_Overrides]) -> Job:
+    from pipeline.overrides import job_with_overrides
+
+    return job_with_overrides(job, **overrides)

@@ -75,7 +75,7 @@ class RunConfig:
     update: bool = False  # redo an output whose settings differ
     retry_failed: bool = False
     max_error_rate: float = 1.0
-    wave_shards: int = 1024
+    wave_shards: int = 256  # in the first wave; later ones grow
     partition_rows: int = 250_000  # requests in one shuffle partition
     queue_mib: int | None = None  # data between stages
     lease_seconds: float = 60.0
@@ -111,3 +111,8 @@ class Job:
                     f"Task {name!r} would write the column {column!r} a second time: rename the task.",
                 )
                 taken.add(column.lower())
+
+    @property
+    def own_folders(self) -> list[str]:
+        """Where the job writes, which is never part of its input."""
+        return [uri for uri in (self.output.uri, self.output.state) if uri] if self.output else []

@@ -29,3 +29,40 @@ ROWS = pa.schema(
         ("error", ERROR),
     ]
 )
+
+# One row for each row of a shard and each task, task by task.
+REQUESTS = pa.schema(
+    [
+        ("task", pa.string()),
+        ("key", pa.string()),  # null when the request has an error
+        ("place", pa.int64()),
+        ("media", pa.list_(MEDIA)),
+        ("media_set", pa.string()),  # hash of the media keys; a text-only request has its own key here
+        ("tokens", pa.large_list(pa.int32())),  # with one SLOT for each of `media`
+        ("sampling", pa.string()),  # JSON: a Sampling
+        ("prompt_tokens", pa.int32()),  # with media laid out
+        ("max_tokens", pa.int32()),
+        ("error", ERROR),
+    ]
+)
+
+ANSWERS = pa.schema(
+    [
+        ("key", pa.string()),
+        ("text", pa.large_string()),
+        ("finish_reason", pa.string()),
+        ("prompt_tokens", pa.int32()),
+        ("completion_tokens", pa.int32()),
+        ("probabilities", pa.list_(pa.float64())),  # one for each of the task's choices
+        ("error", ERROR),
+        ("run", pa.string()),
+        ("time", pa.float64()),  # seconds since the epoch
+    ]
+)
+
+
+def user_columns(rows: pa.Table) -> pa.Table:
+    """The user's part of a scanned table, under its own names."""
+    names = [name for name in rows.schema.names if name.startswith(USER_PREFIX)]
+    columns = rows.select(names).rename_columns([name.removeprefix(USER_PREFIX) for name in names])
+    return columns.replace_schema_metadata()

@@ -1,4 +1,7 @@
 import os
+from pathlib import Path
+
+import pytest
 
 # Set before Ray, vLLM or an S3 client is imported: they keep all test traffic on loopback.
 os.environ.update(
@@ -11,3 +14,13 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
 )
+# Ray's workers and the commands under test import the stand-in engine from here.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+
+
+@pytest.fixture(scope="session")
+def cheap_model(tmp_path_factory):
+    """SmolVLM with random weights, at its smallest."""
+    from tests.support.checkpoints import write_checkpoint
+
+    return write_checkpoint("smolvlm", tmp_path_factory.mktemp("cheap"), cheap=True, dtype="float32")

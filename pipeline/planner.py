@@ -1,0 +1,139 @@
+"""Steps 1 and 2, on CPUs: which shards need work, and which requests need a GPU."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from pipeline import output, storage
+from pipeline.errors import ConfigError, ShardError
+from pipeline.progress import Progress, Stage
+from pipeline.prompts import Prompter
+from pipeline.recipe import Recipe
+from pipeline.records import Shard
+from pipeline.runtime import dataflow
+from pipeline.stages.group import Grouper, Work
+from pipeline.stages.index import Indexer
+from pipeline.state.changes import refuse_changes, stored_settings
+from pipeline.state.folder import StateFolder
+from pipeline.state.manifest import Entry, Indexed, Manifest
+
+_WAVE_GROWTH = 16  # waves double up to this many times the first, since each one loads the model again
+
+
+class Planner:
+    """Keeps the manifest for the input as it is now. Saving it is the caller's part."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        state: StateFolder,
+        stored: Manifest,
+        shards: Sequence[Shard],
+        progress: Progress,
+    ) -> None:
+        self.recipe, self.state, self.progress = recipe, state, progress
+        self.run = uuid.uuid4().hex
+        self.unreadable: dict[str, str] = {}  # shard name to reason
+        self.files, foreign = output.list_files(state.output)
+        if foreign and not stored.settings:
+            raise ConfigError(
+                f"The output {state.output} already holds {foreign[0]!r}, which mmpipe did not write: "
+                "choose an empty folder."
+            )
+        settings = stored_settings(recipe)
+        if self.files and not recipe.job.run.update:
+            refuse_changes(stored, settings, shards)
+        self.manifest = Manifest(settings, state.shared)
+        for shard in shards:
+            entry = stored.entries.get(shard.name, Entry(shard))
+            current = entry.indexed and entry.indexed.requests_id == recipe.requests_id(recipe.scan_id(shard))
+            published = entry.published if output.part_name(shard.name) in self.files else None
+            self.manifest.entries[shard.name] = Entry(shard, entry.indexed if current else None, published)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The shards that are indexed and readable."""
+        entries = self.manifest.entries.items()
+        return [entry for name, entry in entries if entry.indexed and name not in self.unreadable]
+
+    def is_done(self, entry: Entry) -> bool:
+        if not (entry.indexed and entry.published):
+            return False
+        retry_all = self.recipe.job.run.retry_failed and entry.published.rows_failed
+        return not (entry.indexed.retry or entry.published.retry or retry_all)
+
+    def waves(self, whole: bool = False) -> Iterator[list[Entry]]:
+        """Index the shards that need work, and yield them a wave at a time."""
+        if self.recipe.job.input.limit is not None:
+            yield self._checked(self._index_first_rows(self.recipe.job.input.limit))
+            return
+        waiting = [entry for entry in self.manifest.entries.values() if not self.is_done(entry)]
+        size = first = len(waiting) if whole else self.recipe.job.run.wave_shards
+        while waiting:
+            wave, waiting = waiting[:size], waiting[size:]
+            with self.progress.stage("index", len(wave), "shards") as stage:
+                self._index(wave, stage)
+            yield self._checked(wave)
+            size = min(2 * size, _WAVE_GROWTH * first)
+
+    def group(self, entries: Sequence[Entry], folder: str | None) -> list[tuple[Shard, Work]]:
+        asking = [(entry.shard, entry.indexed) for entry in entries if entry.indexed and entry.indexed.requests]
+        if not asking:
+            return []
+        partitions = self.partitions([indexed for _, indexed in asking])
+        grouper = Grouper(self.recipe, self.state, self.run, partitions, folder)
+        sources = [(position, indexed.requests_id) for position, (_, indexed) in enumerate(asking)]
+        steps = [("bucket", grouper.drop_answered), ("item", grouper.make_items), ("shard", grouper.gather)]
+        with self.progress.stage("group"):
+            work = list(dataflow.exchange(sources, grouper.read, steps, partitions))
+        return [(asking[part.shard][0], part) for part in sorted(work, key=lambda part: part.shard)]
+
+    def drop(self, name: str, reason: str) -> None:
+        """Fail a shard that no longer matches its index. The next run indexes it afresh."""
+        entry = self.manifest.entries[name]
+        self.unreadable[name] = reason
+        if entry.indexed:
+            storage.remove([self.state.index_file(entry.indexed.scan_id)])
+        entry.indexed = None
+
+    def partitions(self, shards: Sequence[Indexed]) -> int:
+        rows = sum(indexed.rows for indexed in shards) * len(self.recipe.job.tasks)
+        return dataflow.partitions_for(rows, self.recipe.job.run.partition_rows)
+
+    def _index(self, entries: Sequence[Entry], stage: Stage, limit: int | None = None) -> None:
+        indexer = Indexer(self.recipe, self.state, limit)
+        for name, outcome in dataflow.each([entry.shard for entry in entries], indexer):
+            if isinstance(outcome, ShardError):
+                self.unreadable[name] = str(outcome)
+            else:
+                self.manifest.entries[name].indexed = outcome
+            stage.advance()
+
+    def _index_first_rows(self, limit: int) -> list[Entry]:
+        """Index ever larger groups of shards until they hold enough rows, and forget the shards after them."""
+        waiting = iter(self.manifest.entries.values())
+        taken: list[Entry] = []
+        with self.progress.stage("index") as stage:
+            while limit and (group := list(islice(waiting, len(taken) + 1))):
+                self._index(group, stage, limit)
+                for entry in group:
+                    if not limit:
+                        break
+                    if entry.indexed and entry.indexed.rows > limit:
+                        self._index([entry], stage, limit)
+                    limit -= min(limit, entry.indexed.rows) if entry.indexed else 0
+                    taken.append(entry)
+        self.manifest.entries = {entry.shard.name: entry for entry in taken}
+        self.unreadable = {name: why for name, why in self.unreadable.items() if name in self.manifest.entries}
+        return taken
+
+    def _checked(self, wave: list[Entry]) -> list[Entry]:
+        """Refuse a job whose prompts do not fit the input's columns."""
+        shards = [entry.indexed for entry in self.entries if entry.indexed]
+        if any(indexed.rows for indexed in shards):
+            columns = output.unified_columns(self.entries).names
+            for name, task in self.recipe.job.tasks.items():
+                Prompter(name, task).check_columns(columns)
+                if task.prompt is None and not any(indexed.has_prompts for indexed in shards):
+                    raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{name}.prompt.")
+        return [entry for entry in wave if entry.shard.name not in self.unreadable]

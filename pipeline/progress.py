@@ -1,0 +1,90 @@
+"""What the user sees while a job runs: a live bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+_LINE_SECONDS = 15.0
+
+
+@dataclass
+class Stage:
+    name: str
+    total: int
+    unit: str
+    done: int = 0
+    _first: tuple[float, int] | None = None  # the rate is taken from here, which leaves loading out
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        if self._first is None and count:
+            self._first = (time.monotonic(), self.done)
+
+    def __str__(self) -> str:
+        if not self.total:
+            return f"{self.name}: working"
+        text = f"{self.name}: {self.done:,}/{self.total:,} {self.unit}"
+        if self._first is None:
+            return f"{text}, starting"
+        if self.done == self._first[1]:
+            return text
+        rate = (self.done - self._first[1]) / (time.monotonic() - self._first[0])
+        left = timedelta(seconds=round(max(0, self.total - self.done) / rate))
+        return f"{text}, {rate:,.1f}/s, {left} left"
+
+    def __rich__(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(self.total, self.done, width=24, pulse=not self.done), Text(str(self)))
+        return row
+
+
+class Progress:
+    """Writes to the standard error that it was made under, whatever is redirected later."""
+
+    def __init__(self) -> None:
+        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.current: Stage | None = None
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    @contextmanager
+    def stage(self, name: str, total: int = 0, unit: str = "") -> Iterator[Stage]:
+        self.current = stage = Stage(name, total, unit)
+        started = time.monotonic()
+        try:
+            with self._bar(stage) if self._console.is_terminal else self._lines(stage):
+                yield stage
+        finally:
+            self.seconds[name] += time.monotonic() - started
+        if total:
+            self.say(f"{name}: {stage.done:,} {unit} in {time.monotonic() - started:.1f} s")
+
+    def _bar(self, stage: Stage) -> Live:
+        return Live(stage, console=self._console, transient=True, redirect_stdout=False, redirect_stderr=False)
+
+    @contextmanager
+    def _lines(self, stage: Stage) -> Iterator[None]:
+        ended = threading.Event()
+
+        def tick() -> None:
+            while not ended.wait(_LINE_SECONDS):
+                self.say(str(stage))
+
+        threading.Thread(target=tick, name="mmpipe-progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()

@@ -1,0 +1,91 @@
+"""A task's conversation for one row."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import pyarrow as pa
+from jinja2 import ChainableUndefined, StrictUndefined, TemplateSyntaxError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import ConfigError, RowError
+from pipeline.job import TaskConfig
+from pipeline.records import Message
+from pipeline.schemas import USER_PREFIX
+
+_JINJA = ImmutableSandboxedEnvironment(
+    undefined=StrictUndefined,
+    keep_trailing_newline=True,
+    finalize=lambda value: "" if value is None else value,
+)
+_WHOLE_ROW = "row"  # reaches columns whose names are not identifiers: {{ row["file name"] }}
+
+
+class _Template:
+    def __init__(self, setting: str, source: str) -> None:
+        self.setting = setting
+        try:
+            self.variables = meta.find_undeclared_variables(_JINJA.parse(source))
+            self._template = _JINJA.from_string(source)
+        except TemplateSyntaxError as error:
+            raise ConfigError(f"{setting} is not a valid Jinja template: {error.message}") from None
+        self._constant = None if "{" in source else source
+
+    def render(self, columns: Mapping[str, Any]) -> str:
+        if self._constant is not None:
+            return self._constant
+        # A null prints as nothing and passes through `default` and `if`.
+        values: dict[str, Any] = {name: ChainableUndefined() for name in self.variables}
+        values[_WHOLE_ROW] = columns
+        values.update((name, value) for name, value in columns.items() if value is not None)
+        try:
+            return self._template.render(values)
+        except Exception as error:
+            raise RowError("bad_prompt", f"{self.setting} failed on this row: {error}") from None
+
+
+class Prompter:
+    def __init__(self, name: str, task: TaskConfig) -> None:
+        self.name = name
+        self._prompt = None if task.prompt is None else _Template(f"tasks.{name}.prompt", task.prompt)
+        self._system = None if task.system is None else _Template(f"tasks.{name}.system", task.system)
+        self._templates = [template for template in (self._prompt, self._system) if template]
+
+    def check_columns(self, columns: Iterable[str]) -> None:
+        known = list(columns)
+        for template in self._templates:
+            for name in sorted(template.variables - {_WHOLE_ROW, *known}):
+                nearest = get_close_matches(name, known, 1)
+                hint = f"did you mean {nearest[0]!r}?" if nearest else f"its columns are {known}."
+                raise ConfigError(f"{template.setting} uses the column {name!r}, which the input lacks; {hint}")
+
+    def columns_of(self, rows: pa.Table) -> Iterator[dict[str, Any]]:
+        """For each scanned row, the user's columns that this task reads."""
+        wanted = {name for template in self._templates for name in template.variables}
+        names = [name.removeprefix(USER_PREFIX) for name in rows.schema.names if name.startswith(USER_PREFIX)]
+        values = {name: rows[USER_PREFIX + name].to_pylist() for name in names if wanted & {name, _WHOLE_ROW}}
+        for position in range(len(rows)):
+            yield {name: column[position] for name, column in values.items()}
+
+    def conversation(self, columns: Mapping[str, Any], kinds: Iterable[str], own: str | None) -> list[Message]:
+        """`kinds` lists the row's media, and `own` is the conversation that the row holds, as JSON."""
+        if self._prompt:
+            content = [*({"type": kind} for kind in kinds), _text(self._prompt.render(columns))]
+            messages = [{"role": "user", "content": content}]
+        elif own:
+            messages = json.loads(own)
+        else:
+            raise RowError("no_prompt", f"The row holds no prompt, and task {self.name!r} gives none.")
+        if self._system:
+            messages = [message for message in messages if message["role"] != "system"]
+            messages.insert(0, {"role": "system", "content": [_text(self._system.render(columns))]})
+        return messages
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def last_question(messages: list[Message]) -> str:
+    return "".join(part.get("text", "") for part in messages[-1]["content"])

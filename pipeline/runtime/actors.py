@@ -1,0 +1,49 @@
+"""The encoder and engine stages as Ray Data actors."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import EngineDeadError, MmpipeError
+from pipeline.stages.parcels import pack, unpack
+
+
+class _StageActor:
+    def __init__(self, build: Callable[[], Any], threads: int | None) -> None:
+        self._stage: Any = None
+        self._failure: Exception | None = None
+        if threads:
+            os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray gives an actor that reserves no CPU one thread
+        try:
+            self._stage = build()
+        except Exception as error:
+            # Raised by the first call: Ray would report a constructor's error as a nameless death.
+            traceback.print_exc()
+            message = f"{type(self).__name__} could not start: {type(error).__name__}: {error}"
+            self._failure = error if isinstance(error, MmpipeError) else MmpipeError(message)
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        if self._failure:
+            raise self._failure
+        try:
+            for parcel in unpack(block):
+                yield pack(self._stage(parcel))
+        except EngineDeadError:
+            # Ray restarts a dead actor and redoes its tasks; an exception would end the job instead.
+            traceback.print_exc()
+            os._exit(1)
+
+    def __del__(self) -> None:
+        if self._stage:
+            self._stage.close()
+
+
+class EncoderActor(_StageActor):
+    pass
+
+
+class EngineActor(_StageActor):
+    pass

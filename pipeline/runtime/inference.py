@@ -1,0 +1,182 @@
+"""Step 3 on Ray Data: fetch, prepare, the encoder pool and the engine pool, with bounded queues between."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import ActorPoolStrategy, Dataset, ExecutionResources, TaskPoolStrategy
+from ray.exceptions import RayError
+
+from pipeline.engines import engine_class
+from pipeline.engines.base import EngineSpec
+from pipeline.recipe import Recipe
+from pipeline.records import Shard
+from pipeline.runtime import dataflow
+from pipeline.runtime.actors import EncoderActor, EngineActor
+from pipeline.runtime.cluster import on_node, wait_for_gpus
+from pipeline.runtime.placement import Cluster, Placement, Pool
+from pipeline.stages.encode import Encoder
+from pipeline.stages.generate import Generator
+from pipeline.stages.group import Work
+from pipeline.stages.ledger import Ledger
+from pipeline.stages.load import PARCEL_ROWS, Fetcher, Preparer
+from pipeline.stages.parcels import Parcel, pack, unpack
+from pipeline.state.answers import AnswerStore
+from pipeline.state.folder import StateFolder
+
+_ENCODER_CALLS = 6  # parcels inside one encoder: enough to fill its next batch while one runs
+_MAX_ENGINE_CALLS = 256
+_STOP_SECONDS = 20.0
+_UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
+
+
+def engine_spec(recipe: Recipe, placement: Placement, work: Sequence[Work] = ()) -> EngineSpec:
+    max_media = max((part.max_media for part in work), default=1)
+    needed = max((part.longest for part in work), default=recipe.context_length)
+    if not recipe.family.has_tower:
+        needed += max_media * _UNKNOWN_MEDIA_TOKENS
+    config = recipe.job.engine
+    return EngineSpec(
+        config,
+        placement.backend,
+        placement.device,
+        embedded=placement.encoders is not None,
+        context_length=config.max_context or min(needed, recipe.context_length),
+        max_media=max_media,
+        max_media_tokens=max((part.max_media_tokens for part in work), default=1),
+        gpu_memory=placement.engines.memory or EngineSpec.gpu_memory,
+        spans_nodes=placement.spans_nodes,
+        adapters=recipe.adapters,
+    )
+
+
+def infer(
+    recipe: Recipe,
+    state: StateFolder,
+    run: str,
+    cluster: Cluster,
+    placement: Placement,
+    work: Sequence[tuple[Shard, Work]],
+    report: Callable[[Parcel], None],
+) -> None:
+    """Answer the work. `report` gets each finished parcel, and may raise to stop."""
+    if placement.device == "gpu":
+        wait_for_gpus(placement, recipe.job.run.gpu_wait_seconds)
+    ledger = ray.remote(Ledger).options(**on_node(ray.get_runtime_context().get_node_id())).remote()
+    try:
+        with closing(dataflow.results(_dataset(recipe, state, run, cluster, placement, work, ledger))) as parcels:
+            try:
+                for parcel in parcels:
+                    report(parcel)
+            except BaseException:
+                _stop_engines(ledger)
+                raise
+    finally:
+        ray.kill(ledger)
+
+
+def _dataset(
+    recipe: Recipe,
+    state: StateFolder,
+    run: str,
+    cluster: Cluster,
+    placement: Placement,
+    work: Sequence[tuple[Shard, Work]],
+    ledger: Any,
+) -> Dataset:
+    parts = [part for _, part in work]
+    engines, encoders = placement.engines, placement.encoders
+    spec = engine_spec(recipe, placement, parts)
+    capacity = engine_class(spec.backend).capacity(spec)
+    requests = sum(part.requests for part in parts)
+    parcel_requests = max(1, min(capacity // 2, math.ceil(requests / (4 * engines.most))))
+    engine_queue = recipe.job.engine.queue_mib << 20
+    engine_calls = _engine_calls(recipe, parts, capacity, parcel_requests)
+
+    # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
+    with dataflow.data_context(target_max_block_size=1) as context:
+        queues = (recipe.job.run.queue_mib or 0) << 20 or 2 * engine_queue * engines.most
+        context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queues)
+        dataset = dataflow.from_values([(shard, part.uri) for shard, part in work])
+
+    # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
+    # fusing the stages.
+    readers = TaskPoolStrategy(size=max(1, cluster.cpus // 2, 2 * (engines.most - 1)))
+    fetcher = Fetcher(recipe, state, parcel_requests)
+    dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers)
+    dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))
+
+    actors = engines.most + (encoders.most if encoders else 0)
+    threads = max(1, cluster.cpus // actors) if placement.device == "cpu" else None
+    if encoders and spec.max_media:
+        encoder = partial(Encoder, recipe, placement.device, encoders.memory)
+        dataset = _map_actors(dataset, EncoderActor, (encoder, threads), encoders, _ENCODER_CALLS, encoders.gpus)
+
+    def call_ledger(method: str, *arguments: object) -> Any:
+        return getattr(ledger, method).remote(*arguments)
+
+    generator = partial(Generator, recipe, spec, AnswerStore(state.answers), run, capacity, call_ledger)
+    if placement.spans_nodes:  # its GPUs are in its own placement group, but vLLM must start beside one
+        gpu_nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+        where = {"ray.io/node-id": f"in({','.join(gpu_nodes)})"}
+        return _map_actors(dataset, EngineActor, (generator, threads), engines, engine_calls, 0, where)
+    return _map_actors(dataset, EngineActor, (generator, threads), engines, engine_calls, engines.gpus)
+
+
+def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int) -> int:
+    """Parcels inside one engine: enough for twice the requests that it runs at once, within its byte budget."""
+    items = sum(part.items for part in parts)
+    requests = sum(part.requests for part in parts) / items
+    rows = max(1.0, sum(part.embedding_rows for part in parts) / items)
+    parcel_items = math.ceil(min(parcel_requests / requests, PARCEL_ROWS / rows))
+    parcel_bytes = parcel_items * rows * recipe.family.hidden_size * 2
+    wanted = math.ceil(2 * capacity / (parcel_items * requests))
+    return max(2, min(wanted, int((recipe.job.engine.queue_mib << 20) // parcel_bytes), _MAX_ENGINE_CALLS))
+
+
+def _map_actors(
+    dataset: Dataset,
+    actor: type,
+    arguments: tuple[object, ...],
+    pool: Pool,
+    calls: int,
+    gpus: float,
+    where: dict[str, str] | None = None,
+) -> Dataset:
+    strategy = ActorPoolStrategy(
+        min_size=pool.least,
+        max_size=pool.most,
+        max_concurrent_calls_per_actor=calls,
+        max_tasks_in_flight_per_actor=calls,
+        enable_true_multi_threading=True,
+    )
+    return dataset.map_batches(
+        actor,
+        fn_constructor_args=arguments,
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=strategy,
+        num_cpus=0,
+        num_gpus=gpus,
+        label_selector=where,
+    )
+
+
+def _fetch(block: pa.Table, fetcher: Fetcher) -> Iterator[pa.Table]:
+    for source in unpack(block):
+        yield from map(pack, fetcher(source))
+
+
+def _stop_engines(ledger: Any) -> None:
+    """Have each engine store the answers that it holds."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    try:
+        while ray.get(ledger.stop.remote(), timeout=_STOP_SECONDS) and time.monotonic() < deadline:
+            time.sleep(0.2)
+    except RayError:
+        return

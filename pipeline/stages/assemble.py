@@ -1,0 +1,64 @@
+"""Step 4: answers back to their rows, and one output file a shard. Each method after `read` follows a shuffle."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline import storage, tables
+from pipeline.keys import hash_bytes
+from pipeline.output import OutputFormat
+from pipeline.stages.group import bucket_bits
+from pipeline.state.answers import AnswerStore
+from pipeline.state.folder import StateFolder
+from pipeline.state.lease import Claim
+from pipeline.state.manifest import Indexed, Published
+
+# Travels with every shard's keys, so that a shard with no requests reaches `publish` too.
+_MARKER = "0" * 32
+
+
+@dataclass(frozen=True)
+class Part:
+    """An output file to write."""
+
+    name: str
+    indexed: Indexed
+    layout: str
+    digest: str | None  # of the file that is there now
+
+
+@dataclass(frozen=True)
+class Assembler:
+    state: StateFolder
+    format: OutputFormat
+    parts: list[Part]
+    claim: Claim
+    partitions: int
+
+    def read(self, shard: int) -> pa.Table:
+        uri = self.state.index_file(self.parts[shard].indexed.requests_id)
+        keys = pc.unique(tables.read_table(uri, ["key"])["key"]).drop_null()
+        table = pa.table({"key": pa.concat_arrays([keys, pa.array([_MARKER])])})
+        return tables.with_buckets(tables.with_constant(table, "shard", shard), bucket_bits(self.partitions))
+
+    def find_answers(self, keys: pa.Table) -> pa.Table:
+        """By key. A key with no answer leaves a row of nulls."""
+        answers = AnswerStore(self.state.answers).look_up(keys["key"])
+        found = answers.take(pc.index_in(keys["key"], answers["key"].combine_chunks()))
+        return found.drop_columns(["run", "time"]).append_column("shard", keys["shard"])
+
+    def publish(self, answers: pa.Table) -> list[tuple[int, Published | None]]:
+        """By shard. A shard that lacks an answer is not written, and gives None."""
+        return [(shard, self._publish(self.parts[shard], own)) for shard, own in tables.split_by(answers, "shard")]
+
+    def _publish(self, part: Part, answers: pa.Table) -> Published | None:
+        joined = self.format.join(self.state, part.indexed, answers)
+        if not joined.answered.all():
+            return None
+        data = tables.to_parquet(joined.table)
+        digest = hash_bytes(data)
+        if digest != part.digest:
+            self.claim.verify()
+            storage.write_bytes(storage.join(self.state.output, part.name), data)
+        return Published(part.layout, digest, len(joined.table) - joined.table["error"].null_count, joined.retry)

@@ -1,0 +1,76 @@
+"""Step 3, in the encoder pool: prepared media to embeddings."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+from pipeline.errors import RowError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+    from typing import Literal
+
+    import numpy as np
+
+    from pipeline.recipe import Recipe
+    from pipeline.records import Prepared
+    from pipeline.stages.parcels import Parcel
+
+
+class Encoder:
+    """Called from several threads at once, so that the tower's batches fill across parcels."""
+
+    def __init__(self, recipe: Recipe, device: Literal["cpu", "gpu"], gpu_memory: float | None = None) -> None:
+        from pipeline.models.towers.runner import TowerRunner
+
+        config = recipe.job.encoder
+        dtype = recipe.family.resolve_dtype(device)
+        self._runner = TowerRunner(recipe.family, device, dtype, config.batch_tokens, gpu_memory)
+        self._lock = threading.Lock()
+        self._running: dict[str, Future[np.ndarray]] = {}
+        self._cache: OrderedDict[str, Future[np.ndarray]] = OrderedDict()
+        self._room = config.cache_mib << 20
+        self._reported = {"media_encoded": 0, "encode_ms": 0}
+
+    def __call__(self, parcel: Parcel) -> Parcel:
+        with self._lock:
+            futures = [
+                [self._submit(info.key, media) for info, media in zip(item.infos, item.media, strict=False)]
+                for item in parcel.items
+            ]
+        for item, embeddings in zip(parcel.items, futures, strict=True):
+            try:
+                item.media = [embedding.result() for embedding in embeddings]
+            except RowError as error:
+                item.media, item.error = [], error
+        with self._lock:
+            self._cache_finished()
+            totals = {
+                "media_encoded": self._runner.encoded,
+                "encode_ms": int(1000 * self._runner.busy_seconds),
+            }
+            parcel.counts.update({name: total - self._reported[name] for name, total in totals.items()})
+            self._reported = totals
+        return parcel
+
+    def _submit(self, key: str, media: Prepared) -> Future[np.ndarray]:
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key]
+        if key not in self._running:
+            self._running[key] = self._runner.submit(media)
+        return self._running[key]
+
+    def _cache_finished(self) -> None:
+        for key in [key for key, future in self._running.items() if future.done()]:
+            future = self._running.pop(key)
+            if future.exception() is None:
+                self._cache[key] = future
+                self._room -= future.result().nbytes
+        while self._room < 0:
+            self._room += self._cache.popitem(last=False)[1].result().nbytes
+
+    def close(self) -> None:
+        self._runner.close()

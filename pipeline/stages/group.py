@@ -1,0 +1,117 @@
+"""Step 2: requests to work items. Its three methods after `read` each follow a shuffle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline import storage, tables
+from pipeline.recipe import Recipe
+from pipeline.records import MediaInfo
+from pipeline.state.answers import AnswerStore
+from pipeline.state.folder import SUFFIX, StateFolder
+
+MAX_PROMPTS = 1000  # in one work item
+_HOT = 16  # a partition with fewer requests for one media set is too small a sample to split it by
+_REQUEST_FIELDS = ["key", "task", "tokens", "sampling", "prompt_tokens", "max_tokens"]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one shard owns."""
+
+    shard: int  # its place in the list that was grouped
+    uri: str | None  # the table of its items
+    items: int
+    requests: int
+    media: int
+    embedding_rows: int
+    prompt_tokens: int
+    max_tokens: int
+    longest: int  # the most tokens that one prompt and its answer take
+    max_media: int  # in one prompt
+    max_media_tokens: int  # of one image or clip
+
+
+@dataclass(frozen=True)
+class Grouper:
+    recipe: Recipe
+    state: StateFolder
+    run: str
+    partitions: int
+    folder: str | None  # where the items go; None only counts them
+
+    def read(self, source: tuple[int, str]) -> pa.Table:
+        shard, requests_id = source
+        requests = tables.read_table(self.state.index_file(requests_id)).drop_columns("error")
+        requests = tables.first_of_each(requests.filter(pc.is_valid(requests["key"])), "key")
+        return tables.with_buckets(tables.with_constant(requests, "shard", shard), bucket_bits(self.partitions))
+
+    def drop_answered(self, requests: pa.Table) -> pa.Table:
+        """By key: keep the first copy of each request that has no answer, and name its item."""
+        requests = tables.first_of_each(requests.sort_by([("shard", "ascending"), ("place", "ascending")]), "key")
+        known = AnswerStore(self.state.answers).look_up(requests["key"], ["key", "error", "run", "time"])
+        again = pc.is_valid(known["error"])
+        if not self.recipe.job.run.retry_failed:
+            again = pc.and_(again, pc.fill_null(pc.struct_field(known["error"], "transient"), False))
+        settled = known["key"].filter(pc.invert(pc.and_(again, pc.not_equal(known["run"], self.run))))
+        requests = requests.filter(pc.invert(pc.is_in(requests["key"], settled.combine_chunks())))
+        splits = pa.array(self._splits(requests)).cast(pa.string())
+        items = pc.binary_join_element_wise(requests["media_set"], splits, "/")
+        return requests.drop_columns(["bucket", "media_set"]).append_column("item", items)
+
+    def _splits(self, requests: pa.Table) -> np.ndarray:
+        """Spread a picture with very many prompts over several items, so that no partition takes them all."""
+        if self.partitions == 1 or not len(requests):
+            return np.zeros(len(requests), np.int64)
+        sets = requests["media_set"].combine_chunks().dictionary_encode().indices.to_numpy()
+        here = np.bincount(sets)[sets]
+        parts = np.where(here >= _HOT, np.maximum(here * self.partitions // MAX_PROMPTS, 1), 1)
+        # Rounding to a power of two makes partitions agree, though each sees its own sample.
+        return tables.key_prefixes(requests["key"], 60) % (1 << np.log2(parts).astype(np.int64))
+
+    def make_items(self, requests: pa.Table) -> pa.Table:
+        """By media set: one row an item, placed at the first copy."""
+        requests = requests.sort_by([(name, "ascending") for name in ("item", "shard", "place")])
+        groups = tables.run_starts(requests["item"])
+        ranks = np.arange(len(requests)) - np.repeat(groups, np.diff(groups, append=len(requests)))
+        starts = np.flatnonzero(ranks % MAX_PROMPTS == 0)
+        fields = [requests[name].combine_chunks() for name in _REQUEST_FIELDS]
+        lists = pa.LargeListArray.from_arrays(
+            np.append(starts, len(requests)), pa.StructArray.from_arrays(fields, _REQUEST_FIELDS)
+        )
+        return requests.select(["shard", "place", "media"]).take(starts).append_column("requests", lists)
+
+    def gather(self, items: pa.Table) -> list[Work]:
+        """By owning shard."""
+        return tables.in_threads(lambda owned: self._store(*owned), tables.split_by(items, "shard"))
+
+    def _store(self, shard: int, items: pa.Table) -> Work:
+        uri = self.folder and storage.join(self.folder, f"{shard}{SUFFIX}")
+        if uri:
+            storage.write_bytes(uri, tables.to_parquet(items.sort_by("place")))
+        requests = pa.Table.from_struct_array(pc.list_flatten(items["requests"]))
+        media = pa.Table.from_struct_array(pc.list_flatten(items["media"]))
+        shapes = media.group_by(["kind", "width", "height"]).aggregate([([], "count_all")]).to_pylist()
+        layouts = [
+            self.recipe.family.layout(MediaInfo("", shape["kind"], shape["width"], shape["height"])) for shape in shapes
+        ]
+        return Work(
+            shard,
+            uri,
+            items=len(items),
+            requests=len(requests),
+            media=len(media),
+            embedding_rows=sum(layout.rows * shape["count_all"] for layout, shape in zip(layouts, shapes, strict=True)),
+            prompt_tokens=pc.sum(requests["prompt_tokens"]).as_py(),
+            max_tokens=pc.sum(requests["max_tokens"]).as_py(),
+            longest=pc.max(pc.add(requests["prompt_tokens"], requests["max_tokens"])).as_py(),
+            max_media=pc.max(pc.list_value_length(items["media"])).as_py(),
+            max_media_tokens=max((len(layout.token_ids) for layout in layouts), default=0),
+        )
+
+
+def bucket_bits(partitions: int) -> int:
+    """Eight or more key ranges a partition, which evens out their hashing."""
+    return (partitions - 1).bit_length() + 3

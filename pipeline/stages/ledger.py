@@ -1,0 +1,39 @@
+"""What the engines of one run must remember across their own deaths."""
+
+from collections import Counter
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._unfinished: Counter[str] = Counter()
+        self._answered = False
+        self._set_aside = 0
+        self._stopping = False
+        self._engines: set[str] = set()
+
+    def begin(self, name: str) -> int:
+        """Returns how many engines began this work before and never ended it."""
+        self._unfinished[name] += 1
+        return self._unfinished[name] - 1
+
+    def end(self, name: str) -> None:
+        del self._unfinished[name]
+
+    def set_aside(self) -> int:
+        """Counts a request that kills engines. Returns how many there were, or 0 once any was answered."""
+        self._set_aside += 1
+        return 0 if self._answered else self._set_aside
+
+    def beat(self, engine: str, answered: bool) -> bool:
+        """Returns whether the run is stopping."""
+        self._engines.add(engine)
+        self._answered |= answered
+        return self._stopping
+
+    def leave(self, engine: str) -> None:
+        self._engines.discard(engine)
+
+    def stop(self) -> int:
+        """Returns how many engines have yet to store their answers and leave."""
+        self._stopping = True
+        return len(self._engines)

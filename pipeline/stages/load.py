@@ -1,0 +1,93 @@
+"""Step 3, on CPUs: read the media that a shard owns, then decode and resize it."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline import tables
+from pipeline.errors import RowError, ShardError
+from pipeline.media import decode
+from pipeline.recipe import Recipe
+from pipeline.records import MediaInfo, Shard
+from pipeline.stages.parcels import Item, Parcel
+from pipeline.stages.scan import fetch_media
+from pipeline.state.folder import StateFolder
+
+# A parcel closes at any of these. 4,096 embedding rows are at most about 50 MB, as pixels or embeddings.
+PARCEL_ROWS = 4096
+_PARCEL_BYTES = 32 << 20  # of encoded media
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    recipe: Recipe
+    state: StateFolder
+    parcel_requests: int
+
+    def __call__(self, source: tuple[Shard, str]) -> Iterator[Parcel]:
+        shard, work_uri = source
+        parcel = Parcel()
+        rows = requests = size = 0
+        try:
+            for item in self._items(shard, work_uri):
+                parcel.items.append(item)
+                rows += sum(self.recipe.family.layout(info).rows for info in item.infos)
+                requests += len(item.requests)
+                size += sum(map(len, item.media))
+                if rows >= PARCEL_ROWS or requests >= self.parcel_requests or size >= _PARCEL_BYTES:
+                    yield parcel
+                    parcel = Parcel()
+                    rows = requests = size = 0
+        except ShardError as error:
+            parcel.failed_shards[shard.name] = str(error)
+        if parcel.items or parcel.failed_shards:
+            yield parcel
+
+    def _items(self, shard: Shard, work_uri: str) -> Iterator[Item]:
+        work = tables.read_table(work_uri)
+        positions: dict[int, list[int]] = {}
+        wanted: dict[int, list[MediaInfo]] = {}
+        for position, row in enumerate(work.select(["place", "media"]).to_pylist()):
+            positions.setdefault(row["place"], []).append(position)
+            wanted[row["place"]] = [MediaInfo(**media) for media in row["media"]]
+        requests = work["requests"].combine_chunks()
+
+        def items_at(place: int, media: list[bytes]) -> Iterator[Item]:
+            return (Item(wanted[place], requests[position].as_py(), media) for position in positions[place])
+
+        with_media = {place: infos for place, infos in wanted.items() if infos}
+        for place in wanted.keys() - with_media.keys():
+            yield from items_at(place, [])
+        if not with_media:
+            return
+        faults = []
+        staging = self.state.staging(self.recipe.scan_id(shard))
+        for place, media in fetch_media(shard, self.recipe.job, with_media, staging):
+            if isinstance(media, RowError):
+                faults.append(media)
+            else:
+                yield from items_at(place, media)
+        # The fault lies with this copy, so it is not stored as the answer: other copies may still serve.
+        if faults:
+            raise ShardError(f"{len(faults)} of its rows could not be read as they were indexed: {faults[0]}")
+
+
+@dataclass(frozen=True)
+class Preparer:
+    recipe: Recipe
+    for_tower: bool  # otherwise the engine does its own resizing
+
+    def __call__(self, parcel: Parcel) -> Parcel:
+        started = time.perf_counter()
+        for item in parcel.items:
+            try:
+                item.media = [self._prepare(*pair) for pair in zip(item.media, item.infos, strict=True)]
+            except RowError as error:
+                item.media, item.error = [], error
+        parcel.counts["prepare_ms"] += round(1000 * (time.perf_counter() - started))
+        return parcel
+
+    def _prepare(self, data: bytes, info: MediaInfo) -> Any:
+        media = decode(data, info.kind, self.recipe.job.media)
+        return self.recipe.family.prepare(media, info) if self.for_tower else media

@@ -1,0 +1,49 @@
+"""What travels through the infer step: parcels of work items, each parcel one row of a Ray Data block."""
+
+import pickle
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import RowError
+from pipeline.records import MediaInfo
+
+
+@dataclass
+class Item:
+    """One set of media, and every prompt asked of it."""
+
+    infos: list[MediaInfo]
+    requests: list[dict[str, Any]]  # key, task, tokens, sampling
+    # One for each of `infos`: encoded bytes, then Prepared or decoded media, then embeddings.
+    media: list[Any] = field(default_factory=list)
+    error: RowError | None = None
+
+
+@dataclass
+class Parcel:
+    items: list[Item] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)  # what each stage did for it
+    failed_shards: dict[str, str] = field(default_factory=dict)  # name to reason
+
+
+def pack(value: object) -> pa.Table:
+    """One row. Arrays stay outside the pickle, so that the receiver reads them from shared memory."""
+    arrays: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
+    buffers = pa.array([array.raw() for array in arrays], pa.large_binary())
+    return pa.table(
+        {
+            "head": pa.array([head], pa.large_binary()),
+            "arrays": pa.LargeListArray.from_arrays([0, len(buffers)], buffers),
+        }
+    )
+
+
+def unpack(table: pa.Table) -> list[Any]:
+    return [
+        pickle.loads(head.as_buffer(), buffers=[array.as_buffer() for array in arrays.values])
+        for head, arrays in zip(table["head"], table["arrays"], strict=True)
+    ]

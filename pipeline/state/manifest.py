@@ -1,0 +1,101 @@
+"""The output's record of its shards: what was indexed, what was published, and under which settings."""
+
+import base64
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline import storage, tables
+from pipeline.errors import ConfigError
+from pipeline.records import Shard
+from pipeline.state.folder import STATE_FOLDER, SUFFIX, StateFolder
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """The outcome of indexing one shard."""
+
+    scan_id: str  # names the table of its rows
+    requests_id: str  # names the table of its requests
+    digest: str  # of both tables' contents
+    columns: str  # the user's columns, as a serialised Arrow schema in base64
+    rows: int
+    rows_seen: int  # before sampling and filtering
+    rows_failed: int
+    media_refs: int
+    requests: int
+    has_prompts: bool
+    damage: str | None
+    retry: bool  # reading it again may give more
+
+
+@dataclass(frozen=True)
+class Published:
+    """The output file of one shard."""
+
+    layout: str  # hash of the index, settings and columns that it was written from
+    digest: str  # of the file's bytes
+    rows_failed: int
+    retry: bool  # it holds passing failures
+
+
+@dataclass
+class Entry:
+    shard: Shard
+    indexed: Indexed | None = None
+    published: Published | None = None
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def decode_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+@dataclass
+class Manifest:
+    settings: dict[str, Any] = field(default_factory=dict)
+    answers: str | None = None  # output.state
+    entries: dict[str, Entry] = field(default_factory=dict)  # by shard name, in input order
+
+    @classmethod
+    def load(cls, state: StateFolder) -> "Manifest":
+        state.check_format()
+        try:
+            table = tables.read_table(state.path("manifest" + SUFFIX))
+        except (FileNotFoundError, NotADirectoryError):
+            return cls()
+        manifest = cls(**tables.note_of(table.schema))
+        for row in table.to_pylist():
+            shard, indexed, published = (json.loads(row[name]) for name in ("shard", "indexed", "published"))
+            manifest.entries[shard["name"]] = Entry(
+                Shard(**shard), indexed and Indexed(**indexed), published and Published(**published)
+            )
+        return manifest
+
+    def save(self, state: StateFolder) -> None:
+        columns = {
+            name: pa.array([_as_json(getattr(entry, name)) for entry in self.entries.values()], pa.large_string())
+            for name in ("shard", "indexed", "published")
+        }
+        note = {"settings": self.settings, "answers": self.answers}
+        storage.write_bytes(state.path("manifest" + SUFFIX), tables.to_parquet(pa.table(columns), note))
+
+
+def open_output(uri: str) -> tuple[StateFolder, Manifest]:
+    """The state of an output that a run has begun."""
+    state = StateFolder(storage.absolute(uri))
+    if not storage.list_names(state.root):
+        raise ConfigError(f"{state.output} is not an mmpipe output: it has no {STATE_FOLDER} folder.")
+    manifest = Manifest.load(state)
+    state = StateFolder(state.output, manifest.answers)
+    state.check_format()
+    return state, manifest
+
+
+def _as_json(record: Shard | Indexed | Published | None) -> str:
+    return json.dumps(record and asdict(record))

@@ -1,0 +1,103 @@
+"""The figures of a plan or a run, as JSON and in words."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pipeline.state.manifest import Entry
+
+
+@dataclass
+class Totals:
+    """The whole input, whichever run worked on it."""
+
+    shards: int = 0
+    rows: int = 0
+    rows_failed: int = 0
+    media_refs: int = 0
+    media_unique: int = 0
+    requests: int = 0
+    requests_unique: int = 0
+    engine: str | None = None  # None when there was nothing to do
+    encoder_mode: str | None = None
+    shards_failed: dict[str, str] = field(default_factory=dict)  # name to reason
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+
+    def count(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry.indexed:
+                self.shards += 1
+                self.rows += entry.indexed.rows
+                self.rows_failed += (entry.published or entry.indexed).rows_failed
+                self.media_refs += entry.indexed.media_refs
+                self.requests += entry.indexed.requests
+                if entry.indexed.damage:
+                    self.shards_failed[entry.shard.name] = entry.indexed.damage
+
+    @property
+    def failure(self) -> str | None:
+        """Why the exit status is 1, if it is."""
+        if self.shards_failed:
+            name, reason = next(iter(self.shards_failed.items()))
+            return f"{len(self.shards_failed)} shard(s) could not be read in full. {name}: {reason}"
+        if self.rows_failed == self.rows:
+            return "No row succeeded; `mmpipe status` lists the errors." if self.rows else "The input has no rows."
+        return None
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _table(self, media: str, requests: str) -> list[str]:
+        return [
+            f"Rows      {self.rows:,} in {self.shards:,} shard(s), {self.rows_failed:,} failed",
+            f"Media     {self.media_refs:,} in all, {self.media_unique:,} distinct, {media}",
+            f"Requests  {self.requests:,} in all, {self.requests_unique:,} distinct, {requests}",
+        ]
+
+
+@dataclass
+class Plan(Totals):
+    media_to_encode: int = 0
+    requests_to_generate: int = 0
+    prompt_tokens: int = 0
+    max_completion_tokens: int = 0
+    context_length: int = 0
+    estimate: dict[str, int] | None = None  # the same figures for all rows, when a sample was taken
+
+    def __str__(self) -> str:
+        lines = self._table(
+            f"{self.media_to_encode:,} to encode{_saved(self.media_to_encode, self.media_refs)}",
+            f"{self.requests_to_generate:,} to generate{_saved(self.requests_to_generate, self.requests)}",
+        )
+        lines.append(
+            f"Tokens    {self.prompt_tokens:,} in prompts, at most {self.max_completion_tokens:,} in answers, "
+            f"a context of {self.context_length:,}"
+        )
+        if self.estimate:
+            lines.append(
+                "Estimate  {rows:,} rows without sampling: at most {requests_to_generate:,} requests and "
+                "{prompt_tokens:,} prompt tokens".format_map(self.estimate)
+            )
+        return "\n".join(lines)
+
+
+@dataclass
+class Summary(Totals):
+    media_encoded: int = 0
+    requests_generated: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    output: str = ""
+
+    def __str__(self) -> str:
+        lines = self._table(
+            f"{self.media_encoded:,} encoded{_saved(self.media_encoded, self.media_refs)}",
+            f"{self.requests_generated:,} generated{_saved(self.requests_generated, self.requests)}",
+        )
+        lines.append("Seconds   " + ", ".join(f"{name} {value:.1f}" for name, value in self.seconds.items()))
+        lines.append(f"Output    {self.output}")
+        return "\n".join(lines)
+
+
+def _saved(done: int, asked: int) -> str:
+    return f" ({1 - done / asked:.0%} saved)" if done < asked else ""

@@ -1,0 +1,59 @@
+"""An engine for injecting faults and reaching scale. Its answer repeats what it was given.
+
+engine.args: `log` (a folder with one line for each request), `delay` (seconds a request), `capacity`, and
+`kill_on`, `hang_on` and `refuse_on` (text in the prompt).
+"""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from pipeline.engines import Engine
+from pipeline.errors import RowError
+from pipeline.records import SLOT, Completion
+
+BACKEND = "tests.support.stand_in:StandIn"
+
+
+def fingerprint(embedding):
+    return [round(float(value), 5) for value in embedding[0, :6]]
+
+
+class StandIn(Engine):
+    @classmethod
+    def capacity(cls, spec):
+        return spec.config.args.get("capacity", 16)
+
+    async def start(self):
+        self.args = self.spec.config.args
+        await asyncio.sleep(self.args.get("load_seconds", 0))
+        self.log = None
+        if "log" in self.args:
+            Path(self.args["log"]).mkdir(parents=True, exist_ok=True)
+            self.log = Path(self.args["log"], str(os.getpid())).open("a", buffering=1)  # noqa: SIM115
+
+    async def generate(self, prompt, sampling):
+        text = self.family.decode([token for token in prompt.token_ids if token != SLOT])
+        if "delay" in self.args:
+            await asyncio.sleep(self.args["delay"])
+        if self.args.get("kill_on", "\0") in text:
+            os._exit(1)
+        if self.args.get("hang_on", "\0") in text:
+            await asyncio.Event().wait()
+        if self.args.get("refuse_on", "\0") in text:
+            raise RowError("refused", "The stand-in refuses this.")
+        if self.log:
+            self.log.write(json.dumps([text, [media.key for media in prompt.media], sampling.seed]) + "\n")
+        answer = {"prompt": text, "media": [fingerprint(media.data) for media in prompt.media], "seed": sampling.seed}
+        return Completion(json.dumps(answer), (0,), "stop", len(prompt.token_ids))
+
+    async def score(self, prompt, candidates):
+        return [-float(token % 7) for token in candidates]
+
+    def close(self):
+        pass
+
+
+def requests_seen(folder):
+    return [line for file in Path(folder).glob("*") for line in file.read_text().splitlines()]

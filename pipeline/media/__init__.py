@@ -24,13 +24,13 @@ def decode(data: bytes, kind: MediaKind, config: MediaConfig) -> np.ndarray:
     return audio.decode(data, config) if kind == "audio" else np.array(images.decode(data, config))
 
 
-def identify(data: bytes, config: MediaConfig, by: str = "pixels") -> MediaInfo:
+def identify(data: bytes, config: MediaConfig, by: str = "pixels", digest: str | None = None) -> MediaInfo:
     """The key and size after normalising. By "bytes", only an image's header is read."""
     from pipeline.media import audio, images
 
     check_size(len(data), config)
     kind = kind_of_bytes(data) or "image"
-    digest = hash_bytes(data)
+    digest = digest or hash_bytes(data)
     if kind == "audio":
         # A header's length can be an estimate, and the prompt's layout needs the true one.
         samples = audio.decode(data, config)

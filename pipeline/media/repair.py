@@ -31,9 +31,7 @@ def _png_parts(data: bytes, keep_looks: bool) -> Iterator[bytes]:
         chunk = data[start:end]
         name = chunk[4:8]
         if name in _PNG_PIXELS or (
-            keep_looks
-            and name in (b"eXIf", b"iCCP")
-            and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big")
+            keep_looks and name in (b"eXIf", b"iCCP") and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big")
         ):
             yield chunk
         start = end

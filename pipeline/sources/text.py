@@ -20,7 +20,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_STREAM_BUFFER = 8 << 20
 
 NOT_UNICODE = "is not valid Unicode: save the file as UTF-8, or set input.encoding (such as cp1252)"
 BLANK = " \t\r\n\0\x1a\xa0\ufeff"
@@ -80,6 +79,8 @@ class Lines:
         errors = "surrogateescape" if self.encoding == "utf-8" else "mmpipe.mark"
         self._text = io.TextIOWrapper(stream, self.encoding, errors, newline="")
         self._returned: list[tuple[str | None, int]] = []
+        self._last_size = 0
+        self._fault: EOFError | None = None
 
     def __iter__(self) -> "Lines":
         return self
@@ -104,9 +105,18 @@ class Lines:
         self._returned.clear()
         self.offset, self.number = offset, number
 
-    def read(self, count: int) -> str:
+    def read_some(self, count: int) -> str:
         """The next characters, for formats that are not made of lines. Not to be mixed with lines."""
-        return self._text.read(count)
+        if self._fault:
+            raise self._fault
+        parts = []
+        try:
+            while count > 0 and (part := self._text.read(min(count, 4096))):
+                parts.append(part)
+                count -= len(part)
+        except EOFError as error:  # what came before the cut in a compressed file is good
+            self._fault = error
+        return "".join(parts) if parts or not self._fault else self.read_some(count)
 
     def _read_line(self) -> tuple[str | None, int]:
         line = self._text.readline(self.limit + 2)
@@ -126,6 +136,6 @@ def _size(line: str) -> int:
 
 
 @contextlib.contextmanager
-def open_lines(uri: str, encoding: str | None, limit: int) -> Iterator[Lines]:
-    with storage.open_file(uri, _STREAM_BUFFER) as file:
+def open_lines(uri: str, encoding: str | None, limit: int, buffer: int = 8 << 20) -> Iterator[Lines]:
+    with storage.open_file(uri, buffer) as file:
         yield Lines(file, encoding, limit)

@@ -1,0 +1,94 @@
+"""The ways that a cell holds media: bytes, {bytes, path}, base64, data URIs, paths, URLs, and lists of them."""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from pipeline import storage
+from pipeline.errors import RowError
+from pipeline.media.sniff import kind_of_bytes
+
+_KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio")
+_LONGEST_PATH = 4096
+_DATA_URI = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
+_BASE64_HEAD = re.compile(r"[A-Za-z0-9+/_-]{24}")
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+_URL = re.compile(r"\s*[a-z][a-z0-9]+://\S*\s*\Z", re.IGNORECASE)
+_SIGNED = re.compile(
+    r"[?&][\w.-]*(sig|signature|token|credential|secret|password|key|keyid|auth|hmac|jwt)=", re.IGNORECASE
+)
+
+
+def references(cell: Any) -> Iterator[bytes | str]:
+    """Each image or clip in the cell, still encoded as it was found."""
+    if isinstance(cell, list):
+        for item in cell:
+            yield from references(item)
+    elif isinstance(cell, dict):
+        found = next((cell[key] for key in _KEYS if cell.get(key)), None)
+        if found is None and not cell.keys() & set(_KEYS):
+            raise RowError("bad_row", f"a media cell needs bytes, path or url, not {', '.join(cell)[:80]}")
+        yield from references(found or b"")
+    elif isinstance(cell, bytes):
+        # Some writers store text in binary columns.
+        is_text = cell.startswith((b"http://", b"https://", b"data:")) or _is_base64(cell[:24].decode("latin-1"))
+        yield cell.decode("latin-1") if is_text else cell
+    elif isinstance(cell, str):
+        if cell.strip():
+            yield cell
+    elif cell is not None and cell == cell:  # pandas writes a missing value as NaN
+        raise RowError("bad_row", f"a media cell holds {str(cell)[:40]}, which is not bytes, a path or a URL")
+
+
+def is_inline(text: str) -> bool:
+    if _DATA_URI.match(text) or _is_base64(text):
+        return True
+    return len(text) > _LONGEST_PATH and "://" not in text[:16]
+
+
+def decode_inline(text: str) -> bytes:
+    if header := _DATA_URI.match(text):
+        text = text[header.end() :]
+        if not header[1].lower().endswith("base64"):
+            return unquote_to_bytes(text)
+    try:
+        if "%" in text:
+            text = unquote_to_bytes(text).decode("ascii")
+        text = text.translate(_URL_SAFE)
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raise RowError("undecodable", "it is not valid base64") from None
+
+
+def is_url(text: str) -> bool:
+    return bool(_URL.match(text))
+
+
+def without_secrets(text: str) -> str:
+    """A URL keeps its query string unless that is signed."""
+    if "://" not in text[:16]:
+        return text
+    address, mark, query = text.partition("?")
+    return storage.redact(address) + ("" if _SIGNED.search(mark + query) else mark + query)
+
+
+def strip(cell: Any, keep_media: bool) -> Any:
+    """A media cell as it passes through to the output."""
+    if isinstance(cell, list):
+        items = [strip(item, keep_media) for item in cell]
+        return None if items and all(item is None for item in items) else items
+    if isinstance(cell, dict):
+        return {key: strip(item, keep_media) for key, item in cell.items()}
+    if isinstance(cell, bytes) or (isinstance(cell, str) and is_inline(cell)):
+        return cell if keep_media else None
+    return without_secrets(cell) if isinstance(cell, str) else cell
+
+
+def _is_base64(text: str) -> bool:
+    head = _BASE64_HEAD.match(text)
+    if head is None or "." in text[-6:]:
+        return False
+    return kind_of_bytes(base64.b64decode(head[0].translate(_URL_SAFE))) is not None

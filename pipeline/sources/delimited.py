@@ -1,0 +1,157 @@
+"""CSV and TSV. Cells stay text as typed."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import RowError
+from pipeline.media.sniff import kind_of_name
+from pipeline.sources import cells
+from pipeline.sources.base import Damage
+from pipeline.sources.linewise import LineReader
+from pipeline.sources.roles import is_familiar
+from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode
+
+_DELIMITERS = ",\t;|"
+_HEAD_LINES = 40
+_HEAD_CHARACTERS = 1 << 20
+
+
+class DelimitedReader(LineReader):
+    delimiters = _DELIMITERS
+
+    def begin(self, lines: Lines) -> None:
+        csv.field_size_limit(2**31 - 1)  # process-wide; rows are bounded by input.max_line_bytes
+        self._names: list[str] = []
+        head = _look_ahead(lines)
+        if not head.strip(BLANK):
+            return
+        if "\0" in head.strip(BLANK)[:512] or head.startswith("PK\3\4"):
+            raise Damage("it is not a text file; export a spreadsheet as CSV")
+        stated = re.match(r'\s*"?sep=(.)"?[,;\t]*[\r\n]', head, re.IGNORECASE)
+        self._delimiter, skip = _find_header(head, stated[1] if stated else self.delimiters, bool(stated))
+        for _ in range(skip):
+            next(lines)
+        line, header = next(self.cut(lines), (1, []))
+        if isinstance(header, RowError):
+            raise Damage(f"the header at line {line} cannot be read: {header}")
+        self._header = header
+        self._names = [cell.strip(BLANK) for cell in header]
+        if any(cells.is_url(name) or ("." in name and kind_of_name(name)) for name in self._names):
+            raise Damage(f"line {line} holds data, not column names: add a header such as image,prompt")
+        if twice := [name for name, count in Counter(self._names).items() if name and count > 1]:
+            raise Damage(f"the header at line {line} names the column {twice[0]!r} twice")
+
+    def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        taken: list[str | None] = []
+
+        def feed() -> Iterator[str]:
+            start = lines.offset
+            for line in lines:
+                taken.append(line)
+                if line is None or lines.offset - start > lines.limit:
+                    raise self.too_long()
+                yield line
+
+        for line in lines:
+            number = lines.number
+            row: list[str] | RowError
+            if line is None:
+                row = self.too_long()
+            elif not line.strip(BLANK):
+                continue
+            elif '"' not in line:
+                row = line.rstrip("\r\n").split(self._delimiter)
+            else:
+                taken.clear()
+                try:
+                    source = itertools.chain([line], feed())
+                    row = next(csv.reader(source, delimiter=self._delimiter, strict=True))
+                except (csv.Error, RowError) as error:
+                    lines.push_back(taken)  # a stray quote spoils its own line and no other
+                    row = self._read_misquoted(line, error)
+            if isinstance(row, RowError):
+                yield number, row
+            elif not all(map(is_unicode, row)):
+                yield number, RowError("bad_row", f"it {NOT_UNICODE}")
+            elif any(cell.strip(BLANK) for cell in row):
+                yield number, row
+
+    def parse(self, raw: list[str]) -> dict[str, Any]:
+        if any(cell.strip(BLANK) for cell in raw[len(self._names) :]):
+            raise RowError(
+                "bad_row",
+                f"it has {len(raw)} cells but the header has {len(self._names)}: "
+                f"put quotes round text that holds {self._delimiter!r}",
+            )
+        pairs = enumerate(zip(self._names, itertools.chain(raw, itertools.repeat("")), strict=False), 1)
+        return {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
+
+    def empty_columns(self) -> pa.Table:
+        return pa.table({name: pa.array([], pa.string()) for name in self._names if name})
+
+    def _read_misquoted(self, line: str, error: Exception) -> list[str] | RowError:
+        if self._delimiter == "\t":  # many TSV writers give quotes no meaning
+            return line.rstrip("\r\n").split("\t")
+        if isinstance(error, RowError):
+            return error
+        return RowError("bad_row", 'a quoted cell is not closed properly: write a quote inside one as ""')
+
+
+class TabReader(DelimitedReader):
+    delimiters = "\t,;|"
+
+
+def _look_ahead(lines: Lines) -> str:
+    taken: list[str | None] = []
+    start = lines.offset
+    filled = 0
+    for line in lines:
+        taken.append(line)
+        filled += bool(line and line.strip(BLANK + _DELIMITERS))
+        if line is None or filled == _HEAD_LINES or lines.offset - start > _HEAD_CHARACTERS:
+            break
+    lines.push_back(taken)
+    return "".join("?" if line is None else line for line in taken)
+
+
+def _find_header(head: str, delimiters: str, stated: bool) -> tuple[str, int]:
+    """The delimiter, and the number of lines above the header."""
+    guesses = []
+    for preference, delimiter in enumerate(delimiters):
+        reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)
+        rows, above = [], 0
+        for row in reader:
+            if any(cell.strip(BLANK) for cell in row):
+                rows.append((above, row))
+            above = reader.line_num
+        if rows := rows[stated:]:
+            at = _header_index([row for _, row in rows])
+            above, header = rows[at]
+            even = sum(len(row) == len(header) for _, row in rows[at:]) / len(rows[at:])
+            familiar = any(map(is_familiar, header))
+            guesses.append(((familiar, len(header) > 1, even, -at, -preference), delimiter, above))
+    return max(guesses)[1:] if guesses else (delimiters[0], 0)
+
+
+def _header_index(rows: list[list[str]]) -> int:
+    """Titles above a header fill fewer cells than it does, and than the rows below."""
+    filled = [sum(bool(cell.strip(BLANK)) for cell in row) for row in rows]
+    familiar = [sum(map(is_familiar, row)) for row in rows]
+    for at in range(min(len(rows), 10)):
+        below = filled[at + 1 :]
+        # A title can be a familiar word too, such as "Photos".
+        is_title = filled[at] == 1 and below and below[0] > 1 and familiar[at + 1]
+        # One familiar word under a row as full is a cell of data.
+        may_tie = familiar[at] > 1 or filled[at] == 1
+        if familiar[at] and not is_title and max(filled[:at], default=0) < filled[at] + may_tie:
+            return at
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    wide = (at for at, row in enumerate(rows[:10]) if len(row) >= width and filled[at] >= min(2, width))
+    return next(wide, 0)

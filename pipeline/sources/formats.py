@@ -1,0 +1,57 @@
+"""The table of formats, and how a file's is recognised."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+from typing import TYPE_CHECKING
+
+from pipeline import storage
+from pipeline.media.sniff import kind_of_bytes
+from pipeline.sources.text import BLANK, decompress, detect_encoding
+
+if TYPE_CHECKING:
+    from pipeline.sources.base import Reader
+
+# Each format's module, reader and file name endings.
+FORMATS = {
+    "parquet": ("parquet", "ParquetReader", ("parquet", "parq", "pq")),
+    "webdataset": ("webdataset", "TarReader", ("tar", "tgz", "tbz2", "txz")),
+    "jsonl": ("jsonl", "JsonReader", ("jsonl", "ndjson", "jsonlines")),
+    "json": ("jsonl", "JsonReader", ("json",)),
+    "csv": ("delimited", "DelimitedReader", ("csv",)),
+    "tsv": ("delimited", "TabReader", ("tsv", "tab")),
+    "folder": ("folder", "FolderReader", ()),
+    "list": ("linewise", "ListReader", ()),
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+
+
+def reader_class(name: str) -> type[Reader]:
+    module, reader, _ = FORMATS[name]
+    return getattr(importlib.import_module(f"pipeline.sources.{module}"), reader)
+
+
+def suffix_of(name: str) -> str:
+    return _COMPRESSED.sub("", name.lower()).rpartition("/")[2].partition(".")[2].rpartition(".")[2]
+
+
+def format_of_name(name: str) -> str | None:
+    suffix = suffix_of(name)
+    return next((kind for kind, (_, _, suffixes) in FORMATS.items() if suffix in suffixes), None)
+
+
+def format_of_contents(uri: str) -> str | None:
+    head = b""
+    with contextlib.suppress(EOFError), storage.open_file(uri, 1 << 16) as file:
+        head = decompress(file).read(1024)
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head[257:262] == b"ustar":
+        return "webdataset"
+    if kind_of_bytes(head):
+        return "folder"
+    encoding, start = detect_encoding(head)
+    text = head[start:].decode(encoding, "ignore").lstrip(BLANK)
+    return "jsonl" if re.match(r'\{\s*"|\[\s*\{', text) else None

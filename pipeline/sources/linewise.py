@@ -1,0 +1,74 @@
+"""What the line-based formats share: they are cut into pieces, and read, by counting rows."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from pipeline.errors import RowError
+from pipeline.sources import base
+from pipeline.sources.base import Reader, Record
+from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
+
+
+class LineReader(Reader):
+    def begin(self, lines: Lines) -> None:
+        """Read what comes before the first row."""
+
+    def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        """Each row's first line number and unparsed form, reading no further than the row."""
+        for line in lines:
+            if line is None:
+                yield lines.number, self.too_long()
+            elif line.strip(BLANK):
+                yield lines.number, line if is_unicode(line) else RowError("bad_row", f"it {NOT_UNICODE}")
+
+    @abstractmethod
+    def parse(self, raw: Any) -> dict[str, Any]: ...
+
+    def too_long(self) -> RowError:
+        return RowError("too_large", f"it is longer than input.max_line_bytes ({self.config.max_line_bytes:,})")
+
+    def records(self, places: Sequence[int] | None = None) -> Generator[Record, None, None]:
+        wanted = None if places is None else set(places)
+        with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
+            self.begin(lines)
+            if self.detail.get("start"):
+                lines.jump(self.detail["offset"], self.detail["line"])
+            rows = itertools.islice(self.cut(lines), self.detail.get("rows"))
+            for row, (line, raw) in enumerate(rows, self.detail.get("start", 0)):
+                if wanted is not None and row not in wanted:
+                    continue
+                try:
+                    values = raw if isinstance(raw, RowError) else self.parse(raw)
+                except RowError as error:
+                    values = error
+                yield self.make_record(row, values, f"line {line}")
+                if places and row == places[-1]:
+                    return
+
+    def split(self) -> list[dict[str, int]]:
+        with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
+            if not lines.splittable:
+                return []
+            self.begin(lines)
+            pieces = [{"start": 0, "rows": 0, "offset": lines.offset, "line": lines.number, "size": 0}]
+            for row, _ in enumerate(self.cut(lines), 1):
+                piece = pieces[-1]
+                piece.update(rows=row - piece["start"], size=lines.offset - piece["offset"])
+                if piece["rows"] >= base.SHARD_ROWS or piece["size"] >= base.SHARD_BYTES:
+                    pieces.append({"start": row, "rows": 0, "offset": lines.offset, "line": lines.number})
+        return [piece for piece in pieces if piece["rows"]]
+
+
+class ListReader(LineReader):
+    """One image's path or URL on each line."""
+
+    def parse(self, raw: str) -> dict[str, Any]:
+        return {"path": raw.strip(BLANK)}
+
+    def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+        return (row for row in super().cut(lines) if not str(row[1]).lstrip().startswith("#"))
+
+    def find_evidence(self) -> dict[str, str]:
+        return {"path": "file"}

@@ -1,0 +1,122 @@
+"""Get the bytes behind a row's reference, from the places that the job allows."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import threading
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from pipeline import storage
+from pipeline.errors import RowError
+from pipeline.media import check_size
+from pipeline.media.config import MediaConfig
+from pipeline.sources import cells
+from pipeline.sources.base import Blob
+from pipeline.sources.config import InputConfig
+
+if TYPE_CHECKING:
+    from pipeline.sources.web import Fetcher
+
+Reference = Blob | bytes | str
+
+
+class Loader:
+    """Safe to share between threads."""
+
+    def __init__(self, root: str, folder: str, config: InputConfig, limits: MediaConfig) -> None:
+        self._folder = folder
+        self._root = root
+        self._allowed = [_canonical(place) for place in (root, *config.allow_paths)]
+        self._config = config
+        self._limits = limits
+        self._fetcher: Fetcher | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.close()
+
+    def is_fetched(self, reference: Reference) -> bool:
+        """Whether it comes from the web, where a second read may give other bytes."""
+        return isinstance(reference, str) and not cells.is_inline(reference) and storage.is_web(self._locate(reference))
+
+    def is_remote(self, reference: Reference) -> bool:
+        if not isinstance(reference, str):
+            return isinstance(reference, Blob) and reference.remote
+        return not cells.is_inline(reference) and not storage.is_local(self._locate(reference))
+
+    def load(self, reference: Reference) -> bytes:
+        try:
+            if isinstance(reference, Blob):
+                check_size(reference.size or 1, self._limits)
+                return reference.read()
+            if isinstance(reference, bytes):
+                return reference
+            if cells.is_inline(reference):
+                return cells.decode_inline(reference)
+            uri = self._locate(reference)
+            return self._fetch(uri) if storage.is_web(uri) else self._read(uri, reference.strip())
+        except (FileNotFoundError, NotADirectoryError):
+            raise RowError("missing_file", "the file does not exist", transient=True) from None
+        except IsADirectoryError:
+            raise RowError("missing_file", "it is a folder, not a file") from None
+        except OSError as error:
+            raise RowError("unreadable", f"it cannot be read ({error.strerror or error})", transient=True) from None
+        except ValueError:
+            raise RowError("missing_file", "it is not a valid path") from None
+
+    def _locate(self, text: str) -> str:
+        text = text.strip()
+        if "://" in text[:16] or text.startswith("/"):
+            return text
+        return storage.join(self._folder, quote(text) if storage.is_web(self._folder) else text)
+
+    def _read(self, uri: str, text: str) -> bytes:
+        """Tries beside the shard, then from the root, then with Windows' separators turned."""
+        places = [uri] if uri == text else [uri, storage.join(self._root, text)]
+        *others, last = dict.fromkeys([*places, *(place.replace("\\", "/") for place in places)])
+        try:
+            return self._read_allowed(others[0] if others else last)
+        except FileNotFoundError as missing:
+            for place in [*others, last][1:]:
+                try:
+                    return self._read_allowed(place)
+                except (FileNotFoundError, RowError):
+                    continue
+            raise missing
+
+    def _read_allowed(self, uri: str) -> bytes:
+        uri = _canonical(uri)
+        if not any(uri == place or uri.startswith(place.rstrip("/") + "/") for place in self._allowed):
+            raise RowError("not_allowed", "it lies outside the input's folder: add its own to input.allow_paths")
+        if storage.is_local(uri):
+            check_size(storage.describe(uri).size, self._limits)
+        return storage.read_head(uri, self._limits.max_bytes + 1)
+
+    def _fetch(self, url: str) -> bytes:
+        from pipeline.sources.web import Fetcher
+
+        with self._lock:
+            self._fetcher = self._fetcher or Fetcher(self._config, self._limits.max_bytes)
+        return self._fetcher.get(url)
+
+
+def name_of(reference: Reference) -> str:
+    """What to call it in a message."""
+    if isinstance(reference, Blob):
+        return reference.name
+    if isinstance(reference, bytes) or cells.is_inline(reference):
+        return ""
+    text = reference.strip()
+    return storage.redact(text.partition("?")[0] if "://" in text else text)[:300]
+
+
+def _canonical(uri: str) -> str:
+    """With links and `..` resolved."""
+    uri = storage.absolute(uri)
+    if storage.is_local(uri):
+        return os.path.realpath(uri)
+    scheme, _, path = uri.partition("://")
+    return f"{scheme}://{posixpath.normpath('/' + path).lstrip('/')}"

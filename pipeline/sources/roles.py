@@ -1,0 +1,137 @@
+"""Which columns hold a row's media, prompt or conversation."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.errors import RowError
+from pipeline.media.sniff import kind_of_bytes, kind_of_name
+from pipeline.sources import cells
+from pipeline.sources.names import find_column, plain_name
+
+# What the first rows show a column to hold, from the weakest sign to the strongest.
+OTHER, URL, FILE, EMBEDDED = EVIDENCE = ("other", "url", "file", "embedded")
+
+_STEMS = {
+    "image": ("image", "img", "picture", "photo", "jpg", "jpeg", "png", "webp"),
+    "audio": ("audio", "wav", "flac", "mp3"),
+}
+_FORMS = ("", "bytes", "data", "base64", "b64", "path", "file", "filepath", "filename", "url", "uri", "link")
+_GENERAL = ("filename", "filepath", "path", "file", "media", "url", "uri", "link", "src")
+_CONVERSATIONS = ("messages", "conversations", "conversation", "body")
+_PROMPTS = ("prompt", "question")
+
+Group = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Columns:
+    # For each source of media, groups of columns by preference: a row uses the first group that it fills.
+    choices: tuple[tuple[Group, ...], ...]
+    texts: Group  # may hold a conversation or prompt, by preference
+
+    @functools.cached_property
+    def media(self) -> Group:
+        return tuple(name for groups in self.choices for group in groups for name in group)
+
+    def media_of(self, row: Mapping[str, Any]) -> list[str]:
+        names: list[str] = []
+        for groups in self.choices:
+            filled = (group for group in groups if any(row[name] not in (None, "", []) for name in group))
+            names += next(filled, ())
+        return names
+
+
+class Roles:
+    def __init__(self, named: Group | None, evidence: Mapping[str, str]) -> None:
+        self._named = named
+        self._evidence = evidence
+        self.among = functools.lru_cache(maxsize=256)(self._among)
+
+    def _among(self, names: Group) -> Columns:
+        texts = tuple(filter(None, (find_column(name, names) for name in (*_CONVERSATIONS, *_PROMPTS))))
+        if self._named is not None:
+            return Columns(((tuple(filter(None, (find_column(name, names) for name in self._named))),),), texts)
+        return Columns(self._detect([name for name in names if name not in texts]), texts)
+
+    def _detect(self, names: list[str]) -> tuple[tuple[Group, ...], ...]:
+        seen = self._evidence
+        embedded = tuple(name for name in names if seen.get(name) == EMBEDDED)
+        choices = [(embedded,)] if embedded else []
+        covered = {(media_rank(name) or ("image",))[0] for name in embedded}
+        named = {name: rank for name in names if (rank := media_rank(name)) and name not in embedded}
+        for kind in (kind for kind in _STEMS if kind not in covered):
+            likely = {name: rank for name, rank in named.items() if rank[0] == kind and seen.get(name) != OTHER}
+            if likely:
+                choices.append(_group(likely))
+        if choices:
+            return tuple(choices)
+        linked = [name for name in names if seen.get(name) in (URL, FILE)]
+        general = {name: _GENERAL.index(_singular(name)) for name in linked if _singular(name) in _GENERAL}
+        if general:
+            return (_group(general),)
+        if files := tuple(name for name in linked if seen[name] == FILE):
+            return ((files,),)
+        # Better an error for each row than answers about no picture.
+        return (_group(named),) if named else ()
+
+
+def is_prompt(name: str) -> bool:
+    return plain_name(name) in _PROMPTS
+
+
+def is_familiar(name: str) -> bool:
+    usual = (*_GENERAL, *_CONVERSATIONS, *_PROMPTS, "id", "caption", "text")
+    return media_rank(name) is not None or _singular(name) in usual or plain_name(name) in usual
+
+
+def media_rank(name: str) -> tuple[str, int, int] | None:
+    """For a name such as `image_2` or `photo_url`: its kind, then its place in the order of preference."""
+    for kind, stems in _STEMS.items():
+        for at, stem in enumerate(stems):
+            if _singular(name).startswith(stem) and (form := _singular(name)[len(stem) :]) in _FORMS:
+                return kind, at, _FORMS.index(form)
+    return None
+
+
+def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    evidence: dict[str, str] = {}
+    for row in rows:
+        for name in row:
+            if sign := _sign(row, name):
+                evidence[name] = max(sign, evidence.get(name, OTHER), key=EVIDENCE.index)
+    return evidence
+
+
+def _sign(row: Mapping[str, Any], name: str) -> str | None:
+    try:
+        first = next(cells.references(row[name]), None)
+        if isinstance(first, str) and cells.is_inline(first):
+            first = cells.decode_inline(first[:1024])
+    except (RowError, ValueError):
+        return OTHER
+    if first is None:
+        return None
+    if isinstance(first, bytes):
+        return EMBEDDED if kind_of_bytes(first) and _beyond_chance(first, name) else OTHER
+    text = first.strip()
+    if cells.is_url(text):
+        return FILE if kind_of_name(text.partition("?")[0]) else URL
+    is_path = media_rank(name) or _singular(name) in _GENERAL or " " not in text
+    return FILE if is_path and "." in text and kind_of_name(text) else OTHER
+
+
+def _beyond_chance(data: bytes, name: str) -> bool:
+    """A bare MP3 frame starts with two bytes that hashes and vectors often start with too."""
+    return data[0] != 0xFF or data[1] == 0xD8 or media_rank(name) is not None
+
+
+def _singular(name: str) -> str:
+    """`image_urls` and `image_2_url` are both `imageurl`."""
+    return re.sub(r"(base64|b64|mp3|bytes)|\d+|s$", r"\1", plain_name(name).replace("images", "image"))
+
+
+def _group(ranks: Mapping[str, Any]) -> tuple[Group, ...]:
+    return tuple(tuple(name for name in ranks if ranks[name] == rank) for rank in sorted(set(ranks.values())))

@@ -1,0 +1,171 @@
+"""From a reader's records to what each row asks: its media, conversation and settings."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pipeline import media, storage
+from pipeline.errors import RowError
+from pipeline.job import Job
+from pipeline.keys import hash_bytes
+from pipeline.records import MediaInfo, Shard
+from pipeline.sources import cells
+from pipeline.sources.base import Reader, Record
+from pipeline.sources.conversations import Request, read_request
+from pipeline.sources.discovery import source_of
+from pipeline.sources.formats import reader_class
+from pipeline.sources.loader import Loader, Reference, name_of
+from pipeline.sources.names import find_column
+from pipeline.sources.text import printable
+
+PART_BITS = 40  # in a bundle of tables, a place is the file's index and then the place within it
+_REMEMBERED = 1 << 16
+
+
+@dataclass
+class Row:
+    record: Record
+    media: list[MediaInfo] = field(default_factory=list)
+    messages: str | None = None
+    sampling: str | None = None
+    error: RowError | None = None
+    contents: dict[str, bytes] = field(default_factory=dict)  # media outside columns, if the output keeps it
+
+
+def open_readers(shard: Shard, job: Job) -> Iterator[tuple[int, Reader]]:
+    """A reader for each file of the shard, with the number that its places are raised by."""
+    if shard.format != "bundle":
+        yield 0, reader_class(shard.format)(shard.uri, source_of(shard), shard.detail, job.input)
+        return
+    for index, member in enumerate(shard.detail["members"]):
+        uri = storage.join(shard.uri, member["name"])
+        yield index << PART_BITS, reader_class(member["format"])(uri, printable(member["name"]), {}, job.input)
+
+
+class RowReader:
+    """Its methods may run in several threads at once."""
+
+    def __init__(self, reader: Reader, job: Job, staging: str | None) -> None:
+        self._reader = reader
+        self._job = job
+        self._staging = staging
+        self._loader = Loader(_root_of(reader), reader.folder, job.input, job.media)
+        reader.resources.callback(self._loader.close)
+        self._roles = reader.roles
+        self._decoding = threading.Lock()  # threads overlap waits; one decode at a time bounds memory
+        self._known: dict[str, MediaInfo] = {}  # by digest, and by path or URL
+        self._loading: dict[str, threading.Lock] = {}
+
+    def plan(self, record: Record) -> Request | RowError:
+        try:
+            if record.error is not None:
+                raise record.error
+            values = record.values
+            columns = self._roles.among(tuple(values))
+            named = self._job.input.media
+            found: list[Reference] = []
+            if record.blobs is None or named is not None:
+                if record.blobs is None:
+                    names: Sequence[str] = columns.media_of(values)
+                else:
+                    names = [name for name in columns.media if name not in record.blobs]
+                found += (item for name in names for item in cells.references(values[name]))
+            if record.blobs is not None:
+                names = list(record.blobs) if named is None else [name for name in named if name in record.blobs]
+                blobs = [record.blobs[name] for name in names]
+                found = blobs + found
+            request = read_request(values, columns.texts, found, self._job.input.max_depth)
+            if len(request.media) > (most := self._job.media.max_per_row):
+                raise RowError("too_large", f"it has {len(request.media)} files, over media.max_per_row ({most})")
+            return request
+        except RowError as error:
+            return error
+
+    def waits(self, request: Request | RowError) -> bool:
+        return isinstance(request, Request) and any(map(self._loader.is_remote, request.media))
+
+    def scan(self, record: Record, request: Request | RowError) -> Row:
+        if isinstance(request, RowError):
+            return Row(record, error=self._located(record, request))
+        row = Row(record)
+        for at, reference in enumerate(request.media):
+            try:
+                row.media.append(self._identify(reference, row))
+            except RowError as error:
+                name = name_of(reference) or (f"file {at + 1}" if len(request.media) > 1 else "")
+                return Row(record, error=self._located(record, error, name))
+        row.messages = request.messages_json([info.kind for info in row.media])
+        row.sampling = json.dumps(request.sampling) if request.sampling else None
+        return row
+
+    def load(self, request: Request | RowError, infos: Sequence[MediaInfo]) -> list[bytes] | RowError:
+        """The bytes that the scan saw."""
+        if isinstance(request, RowError) or len(request.media) != len(infos):
+            return changed(self._reader.source)
+        contents = []
+        for reference, info in zip(request.media, infos, strict=True):
+            try:
+                data = read_staged(info, self._staging) or self._loader.load(reference)
+            except RowError as error:
+                return changed(name_of(reference) or self._reader.source, str(error))
+            if hash_bytes(data) != info.digest:
+                return changed(name_of(reference) or self._reader.source)
+            contents.append(data)
+        return contents
+
+    def _identify(self, reference: Reference, row: Row) -> MediaInfo:
+        if not isinstance(reference, str) or cells.is_inline(reference):
+            return self._read_and_identify(reference, row)
+        with self._loading.setdefault(reference, threading.Lock()):
+            if (info := self._known.get(f"at {reference}")) is None:
+                info = self._known[f"at {reference}"] = self._read_and_identify(reference, row)
+            return info
+
+    def _read_and_identify(self, reference: Reference, row: Row) -> MediaInfo:
+        data = self._loader.load(reference)
+        digest = hash_bytes(data)
+        with self._decoding:
+            if len(self._known) > _REMEMBERED:
+                self._known.clear()
+                self._loading.clear()
+            if (info := self._known.get(digest)) is None:
+                info = self._known[digest] = media.identify(data, self._job.media, self._job.dedupe.by, digest)
+        if self._job.output and self._job.output.keep_media:
+            row.contents.update({name: data for name, blob in (row.record.blobs or {}).items() if blob is reference})
+        if self._staging is None or not self._loader.is_fetched(reference):
+            return info
+        storage.write_bytes(storage.join(self._staging, digest), data)
+        return MediaInfo(info.key, info.kind, info.width, info.height, digest, staged=digest)
+
+    def _located(self, record: Record, error: RowError, name: str = "") -> RowError:
+        where = [f"{record.source} {record.label}".strip()]
+        if self._job.input.id and (column := find_column(self._job.input.id, record.values)):
+            with contextlib.suppress(RowError):
+                where[0] += f" ({column} {str(record.values[column])[:80]})"
+        if name and name != record.source:
+            where.append(name)
+        message = storage.redact(": ".join([*where, error.message]))
+        return RowError(error.code, printable(message), error.transient)
+
+
+def read_staged(info: MediaInfo, staging: str | None) -> bytes | None:
+    if staging is None or info.staged is None:
+        return None
+    try:
+        data = storage.read_bytes(storage.join(staging, info.staged))
+    except OSError:
+        return None
+    return data if hash_bytes(data) == info.digest else None
+
+
+def changed(name: str, reason: str = "it changed after it was indexed") -> RowError:
+    return RowError("changed", printable(storage.redact(f"{name}: {reason}")), transient=True)
+
+
+def _root_of(reader: Reader) -> str:
+    """The input's root, or the shard's own folder if a file list put it elsewhere."""
+    inside = reader.uri.endswith(f"/{reader.source}") and "members" not in reader.detail
+    root = reader.uri[: -len(reader.source) - 1] if inside else ""
+    return root if root.partition(":")[2] != "/" and root else reader.folder

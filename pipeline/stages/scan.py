@@ -1,0 +1,220 @@
+"""Read one shard: its rows with their media keys for the index, and later the bytes of chosen rows."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline import storage
+from pipeline.errors import RowError, ShardError
+from pipeline.job import Job
+from pipeline.keys import hash_bytes
+from pipeline.records import MediaInfo, Shard
+from pipeline.schemas import ROWS, USER_PREFIX
+from pipeline.sources.ahead import map_ahead
+from pipeline.sources.base import READ_FAULTS, Reader, Record, is_damage
+from pipeline.sources.columns import conform_columns, unify_columns
+from pipeline.sources.filters import Filter
+from pipeline.sources.names import require_column
+from pipeline.sources.passthrough import Passthrough
+from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
+from pipeline.sources.text import printable
+
+_PEEK_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Scan:
+    table: pa.Table  # schemas.ROWS, then the user's columns
+    damage: str | None  # why some of the shard could not be read; its whole rows are in the table
+    rows_seen: int  # before the sample and filter
+
+
+def scan_settings(job: Job) -> dict[str, Any]:
+    """The settings that change a scan's result, as JSON values."""
+    left_out = ("uri", "exclude", "limit", "http_timeout", "http_per_host")
+    chosen = {name: value for name, value in vars(job.input).items() if name not in left_out}
+    return {
+        "input": {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()},
+        "media": dataclasses.asdict(job.media) | {"background": list(job.media.background_rgb)},
+        "dedupe": job.dedupe.by,
+        "keep_media": bool(job.output and job.output.keep_media),
+    }
+
+
+def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Scan:
+    """Raises ShardError if no row can be read or storage fails, and ConfigError for a missing column."""
+    scanner = _Scanner(shard, job, limit, staging)
+    tables = list(scanner.tables(None))
+    if len(tables) > 1:
+        schema = unify_columns({table["source"][0].as_py(): table.schema for table in tables if len(table)})
+        tables = [conform_columns(table, schema) for table in tables if len(table)] or tables[:1]
+    return Scan(pa.concat_tables(tables), scanner.damage, scanner.rows_seen)
+
+
+def scan_batches(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Iterator[pa.Table]:
+    """The scan a few rows at a time, whose columns may differ. Damage raises ShardError after the last."""
+    scanner = _Scanner(shard, job, limit, staging)
+    yield from (table for table in scanner.tables(_PEEK_ROWS) if len(table))
+    if scanner.damage:
+        raise ShardError(scanner.damage)
+
+
+def fetch_media(
+    shard: Shard, job: Job, wanted: Mapping[int, Sequence[MediaInfo]], staging: str | None
+) -> Iterator[tuple[int, list[bytes] | RowError]]:
+    """The encoded media of the rows at these places, in rising order. Raises ShardError if storage fails."""
+
+    def from_staging(place: int) -> tuple[int, list[bytes] | RowError]:
+        contents = [read_staged(info, staging) for info in wanted[place]]
+        if all(contents):
+            return place, [data for data in contents if data]
+        return place, changed(shard.name)
+
+    done = set()
+    if all(info.staged for infos in wanted.values() for info in infos):
+        # The shard is opened only from the first row whose staged copy is gone.
+        remote = staging is not None and not storage.is_local(staging)
+        for place, contents in map_ahead(from_staging, sorted(wanted), lambda place: remote):
+            if isinstance(contents, RowError):
+                break
+            done.add(place)
+            yield place, contents
+    places = sorted(wanted.keys() - done)
+    with contextlib.closing(_read_places(shard, job, wanted, [at for at in places if wanted[at]], staging)) as rows:
+        found = None
+        for place in places:
+            if not wanted[place]:
+                yield place, []
+                continue
+            found = found if found and found[0] >= place else next(rows, None)
+            yield found if found and found[0] == place else (place, changed(shard.name))
+
+
+def _read_places(
+    shard: Shard, job: Job, wanted: Mapping[int, Sequence[MediaInfo]], places: list[int], staging: str | None
+) -> Generator[tuple[int, list[bytes] | RowError], None, None]:
+    for first, reader in open_readers(shard, job):
+        end = first + (1 << PART_BITS) if shard.format == "bundle" else float("inf")
+        if not (own := [place - first for place in places if first <= place < end]):
+            continue
+        try:
+            with reader:
+                yield from _read_file(reader, RowReader(reader, job, staging), first, own, wanted)
+        except READ_FAULTS as error:
+            # Rows of a file that is gone or broken are reported as changed.
+            if not is_damage(error) and not isinstance(error, FileNotFoundError):
+                raise ShardError(_describe(reader, "cannot be read", error)) from None
+
+
+def _read_file(
+    reader: Reader, rows: RowReader, first: int, places: list[int], wanted: Mapping[int, Sequence[MediaInfo]]
+) -> Iterator[tuple[int, list[bytes] | RowError]]:
+    with contextlib.closing(reader.records(places)) as records:
+        planned = ((first + record.place, rows.plan(record)) for record in records)
+        yield from map_ahead(
+            lambda item: (item[0], rows.load(item[1], wanted[item[0]])), planned, lambda item: rows.waits(item[1])
+        )
+
+
+class _Scanner:
+    def __init__(self, shard: Shard, job: Job, limit: int | None, staging: str | None) -> None:
+        self._shard = shard
+        self._job = job
+        self._left = limit
+        self._staging = staging
+        self._filter = None if job.input.filter is None else Filter(job.input.filter)
+        self._faults: list[str] = []
+        self.rows_seen = 0
+
+    @property
+    def damage(self) -> str | None:
+        more = f" ({len(self._faults) - 3} more files are damaged)" if len(self._faults) > 3 else ""
+        return " ".join(self._faults[:3]) + more or None
+
+    def tables(self, size: int | None) -> Iterator[pa.Table]:
+        for first, reader in open_readers(self._shard, self._job):
+            with reader:
+                yield from self._scan_file(reader, first, size)
+            if self._left == 0:
+                return
+
+    def _scan_file(self, reader: Reader, first: int, size: int | None) -> Iterator[pa.Table]:
+        columns = Passthrough(reader, bool(self._job.output and self._job.output.keep_media))
+        own: list[tuple[Any, ...]] = []
+        seen = self.rows_seen
+        try:
+            try:
+                for row in self._rows(reader):
+                    columns.add(row.record.values, row.contents)
+                    own.append(_own_values(row, first))
+                    if len(own) == size:
+                        yield _join(own, columns.take())
+                        own = []
+            except READ_FAULTS as error:
+                if self.rows_seen == seen or not is_damage(error):
+                    raise
+                self._faults.append(_describe(reader, "is damaged", error))
+            yield _join(own, columns.take())
+        except READ_FAULTS as error:
+            if self._shard.format != "bundle" or not (is_damage(error) or isinstance(error, FileNotFoundError)):
+                raise ShardError(_describe(reader, "cannot be read", error)) from None
+            self._faults.append(_describe(reader, "cannot be read", error))
+            yield ROWS.empty_table()
+
+    def _rows(self, reader: Reader) -> Iterator[Row]:
+        self._check_columns(reader)
+        rows = RowReader(reader, self._job, self._staging)
+        with contextlib.closing(reader.records()) as records:
+            chosen = itertools.islice(filter(self._chooses, records), self._left)
+            planned = ((record, rows.plan(record)) for record in chosen)
+            for row in map_ahead(lambda item: rows.scan(*item), planned, lambda item: rows.waits(item[1])):
+                self._left = self._left and self._left - 1
+                yield row
+
+    def _check_columns(self, reader: Reader) -> None:
+        config = self._job.input
+        named = dict.fromkeys(self._filter.columns if self._filter else (), "input.filter")
+        named |= dict.fromkeys(config.media or (), "input.media") | ({config.id: "input.id"} if config.id else {})
+        if named and (names := reader.column_names(named)):
+            for name, setting in named.items():
+                require_column(name, names, setting, reader.source)
+
+    def _chooses(self, record: Record) -> bool:
+        self.rows_seen += 1
+        config = self._job.input
+        if config.sample is not None:
+            draw = hash_bytes(f"{config.seed} {_row_id(record)}".encode())
+            if int(draw[:13], 16) >= config.sample * 16**13:
+                return False
+        try:
+            return record.error is not None or self._filter is None or self._filter.keeps(record.values)
+        except RowError as error:
+            record.error = error
+            return True
+
+
+def _row_id(record: Record) -> str:
+    return f"{record.source}#{record.row}"
+
+
+def _own_values(row: Row, first: int) -> tuple[Any, ...]:
+    record = row.record
+    media = [vars(info) for info in row.media]
+    error = row.error and row.error.as_record()
+    return _row_id(record), record.source, record.row, first + record.place, media, row.messages, row.sampling, error
+
+
+def _join(own: list[tuple[Any, ...]], user: pa.Table) -> pa.Table:
+    arrays = [pa.array([values[at] for values in own], field.type) for at, field in enumerate(ROWS)]
+    fields = [field.with_name(USER_PREFIX + field.name) for field in user.schema]
+    return pa.Table.from_arrays([*arrays, *user.columns], schema=pa.schema([*ROWS, *fields]))
+
+
+def _describe(reader: Reader, what: str, error: Exception) -> str:
+    reason = "it does not exist" if isinstance(error, FileNotFoundError) else str(error).strip().rstrip(".")
+    return printable(storage.redact(f"{reader.source} {what}: {reason or type(error).__name__}."))

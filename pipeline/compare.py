@@ -1,32 +1,34 @@
 """`mmpipe compare`: a job's first rows, answered by the split path and by the stock model.
 
-Each side runs in a process of its own, one after the other, on this machine. Nothing is written to the output.
+Each side runs in a process of its own, one after the other, on this machine. Neither writes any output.
 """
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines import EngineSpec, engine_class
 from pipeline.engines.agreement import TOLERANCES, Verdict, judge
-from pipeline.engines.config import BACKENDS
+from pipeline.engines.startup import family_module, one_line
 from pipeline.engines.trial import Case, answer_cases
 from pipeline.errors import ConfigError, MmpipeError, RowError
+from pipeline.job import EncoderConfig, Job
 from pipeline.preview import preview_rows
 from pipeline.recipe import Recipe
+from pipeline.runtime.placement import Cluster, place
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pipeline.job import Job
     from pipeline.models.base import Family
 
 
@@ -85,9 +87,7 @@ def compare(job: Job, rows: int) -> Comparison:
     recipe = Recipe.resolve(job)
     family = recipe.family
     if not family.has_tower:
-        raise ConfigError(
-            f"{family.config.name} runs only as the stock model, so there is nothing to compare."
-        )
+        raise ConfigError(f"{family.config.name} runs only as the stock model, so there is nothing to compare.")
     family.check_parallel(*job.engine.ranks)
     cases, lengths, skipped = _gather(recipe, rows)
     if not cases:
@@ -96,8 +96,7 @@ def compare(job: Job, rows: int) -> Comparison:
     spec = _spec(recipe, list(cases.values()), max(lengths))
     engine_class(spec.backend).check(family, spec)
     split, stock = (
-        answer_apart(family, replace(spec, embedded=embedded), list(cases.values()))
-        for embedded in (True, False)
+        answer_apart(family, replace(spec, embedded=embedded), list(cases.values())) for embedded in (True, False)
     )
     dtype = family.resolve_dtype(spec.device)
     pairs = [_pair(*name, *answers, dtype) for name, *answers in zip(cases, split, stock, strict=True)]
@@ -128,24 +127,19 @@ def _gather(recipe: Recipe, rows: int) -> tuple[dict[tuple[str, str], Case], lis
 def _spec(recipe: Recipe, cases: Sequence[Case], context_length: int) -> EngineSpec:
     import torch
 
+    from pipeline.runtime.cluster import vllm_build
+
+    # One replica on this machine, with the backend and device that a run would choose here.
     config = replace(recipe.job.engine, replicas=1)
     gpus = torch.cuda.device_count()
-    backend = config.backend
-    if backend == "auto":
-        backend = "vllm" if gpus and importlib.util.find_spec("vllm") else "transformers"
-    if backend not in BACKENDS:
-        raise ConfigError(
-            f"engine.backend {backend!r} has no stock model to compare with: use vllm or transformers."
-        )
-    if 0 < gpus < config.gpus:
-        raise ConfigError(
-            f"The comparison runs on this machine, which has {gpus} of the {config.gpus} GPUs needed."
-        )
+    machine = Cluster(os.cpu_count() or 1, gpus, gpus, can_grow=False, vllm=vllm_build())
+    placement = place(replace(recipe.job, engine=config, encoder=EncoderConfig()), machine, has_tower=True)
+    _require_stock(recipe.family, placement.backend)
     layouts = [recipe.family.layout(info) for case in cases for info in case.infos]
     return EngineSpec(
         config,
-        backend,
-        "gpu" if gpus else "cpu",
+        placement.backend,
+        placement.device,
         embedded=True,
         # The stock prompt may turn out longer, which should show as a difference and not as a refusal.
         context_length=min(2 * context_length, recipe.context_length),
@@ -154,6 +148,14 @@ def _spec(recipe: Recipe, cases: Sequence[Case], context_length: int) -> EngineS
         gpu_memory=config.memory_share or 0.9,
         adapters=recipe.adapters,
     )
+
+
+def _require_stock(family: Family, backend: str) -> None:
+    module = family_module(family, "language") if backend == "transformers" else None
+    if backend != "vllm" and not (module and importlib.import_module(module).Language.comparable):
+        raise ConfigError(
+            f"The {backend} engine has no stock {family.config.name} to compare with: set engine.backend to vllm."
+        )
 
 
 def _pair(row_id: str, task: str, split: Any, stock: Any, dtype: str) -> Pair:
@@ -191,6 +193,9 @@ def _serve(exchange: Path) -> None:
         outcome = answer_cases(*pickle.loads(exchange.read_bytes()))
     except MmpipeError as error:
         outcome = error
+    except Exception as error:
+        traceback.print_exc()
+        outcome = MmpipeError(one_line(error))
     exchange.write_bytes(pickle.dumps(outcome))
 
 

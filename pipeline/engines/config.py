@@ -72,9 +72,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS) and not re.fullmatch(r"[\w.]+:\w+", self.backend):
-            raise ConfigError(
-                f"engine.backend must be auto, vllm, transformers or module:Class, not {self.backend!r}."
-            )
+            raise ConfigError(f"engine.backend must be auto, vllm, transformers or module:Class, not {self.backend!r}.")
         if self.replicas is not None:
             low, high = self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
             if not 1 <= low <= high:
@@ -106,9 +104,7 @@ class EngineConfig:
         for name, setting, default in _SYNONYMS:
             own = getattr(self, setting)
             if own != default and arguments.get(name, own) != own:
-                raise ConfigError(
-                    f"engine.{setting} is {own} but engine.args.{name} is {arguments[name]}: keep one."
-                )
+                raise ConfigError(f"engine.{setting} is {own} but engine.args.{name} is {arguments[name]}: keep one.")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -156,6 +152,5 @@ class EngineConfig:
         return {
             name: value
             for name, value in self.arguments.items()
-            if (name in _CHANGE_ANSWERS and value not in ("auto", {}, []))
-            or (name, value) == ("load_format", "dummy")
+            if (name in _CHANGE_ANSWERS and value not in ("auto", {}, [])) or (name, value) == ("load_format", "dummy")
         }

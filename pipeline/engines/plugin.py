@@ -8,6 +8,8 @@ import logging
 import os
 from typing import Any
 
+from pipeline.engines.startup import one_line
+
 # A JSON object. `errors` is a file for the causes of failures. When the engine takes embeddings,
 # `model` ("module:Class") stands in for `architecture`, and `media_tokens` bounds one item.
 VARIABLE = "MMPIPE_VLLM_PLUGIN"
@@ -35,4 +37,4 @@ class _CauseWriter(logging.Handler):
         path = settings().get("errors", "")
         if record.exc_info and (error := record.exc_info[1]) and os.path.exists(path):
             with open(path, "a") as file:
-                print(" ".join(f"{type(error).__name__}: {error}".split()), file=file)
+                print(one_line(error), file=file)

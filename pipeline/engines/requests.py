@@ -41,9 +41,7 @@ class Traced(Completion):
 
 def check_prompt(family: Family, spec: EngineSpec, prompt: Prompt) -> None:
     if (slots := prompt.token_ids.count(SLOT)) != len(prompt.media):
-        raise RowError(
-            "bad_prompt", f"The prompt has places for {slots} media but holds {len(prompt.media)}."
-        )
+        raise RowError("bad_prompt", f"The prompt has places for {slots} media but holds {len(prompt.media)}.")
     if not prompt.token_ids:
         raise RowError("bad_prompt", "The prompt is empty.")
     check_tokens(family, [token for token in prompt.token_ids if token != SLOT])

@@ -24,9 +24,12 @@ def refuse_unknown_arguments(spec: EngineSpec, known: Collection[str]) -> None:
         if name not in known:
             (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
             raise ConfigError(
-                f"engine.args.{name} is not an argument of the {spec.backend} engine: "
-                f"the nearest is {nearest!r}."
+                f"engine.args.{name} is not an argument of the {spec.backend} engine: the nearest is {nearest!r}."
             )
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:1000]
 
 
 def family_module(family: Family, name: str) -> str | None:

@@ -48,14 +48,8 @@ def answer_cases(family: Family, spec: EngineSpec, cases: Sequence[Case]) -> lis
 
 
 def make_prompts(family: Family, spec: EngineSpec, cases: Sequence[Case]) -> list[Prompt]:
-    media = {
-        info.key: (info, data) for case in cases for info, data in zip(case.infos, case.media, strict=True)
-    }
-    data = (
-        _embed(family, spec, media)
-        if spec.embedded and media
-        else {key: pair[1] for key, pair in media.items()}
-    )
+    media = {info.key: (info, data) for case in cases for info, data in zip(case.infos, case.media, strict=True)}
+    data = _embed(family, spec, media) if spec.embedded and media else {key: pair[1] for key, pair in media.items()}
     return [
         Prompt(
             family.encode_chat(case.messages),
@@ -66,9 +60,7 @@ def make_prompts(family: Family, spec: EngineSpec, cases: Sequence[Case]) -> lis
     ]
 
 
-def _embed(
-    family: Family, spec: EngineSpec, media: dict[str, tuple[MediaInfo, np.ndarray]]
-) -> dict[str, np.ndarray]:
+def _embed(family: Family, spec: EngineSpec, media: dict[str, tuple[MediaInfo, np.ndarray]]) -> dict[str, np.ndarray]:
     import torch
 
     from pipeline.models.towers.runner import TowerRunner

@@ -2,30 +2,42 @@
 
 import asyncio
 import multiprocessing
+import re
 import traceback
 from dataclasses import replace
 
 import cloudpickle
 import numpy as np
+import psutil
+import pytest
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from skimage import data
 
 from pipeline.engines import EngineSpec, open_engine
 from pipeline.engines.agreement import judge
 from pipeline.engines.config import EngineConfig
-from pipeline.engines.trial import Case
+from pipeline.engines.trial import Case, make_prompts
 from pipeline.keys import hash_bytes
 from pipeline.models import open_family
 from pipeline.models.config import ModelConfig
 from pipeline.records import MediaInfo
+from tests.engines.probe import describe_model
 from tests.support.checkpoints import write_checkpoint
 
 PROBE = {"worker_extension_cls": "tests.engines.probe.Probe"}
+TOWER = re.compile(r"vis(ual|ion)|audio|connector|projector")
 
 
 def photo(name, size=None):
     image = Image.fromarray(getattr(data, name)()).convert("RGB")
     return np.array(image.resize(size) if size else image)
+
+
+def clip(hertz):
+    """Half a second of a tone in noise."""
+    noise = np.random.default_rng(hertz).normal(0, 0.01, 8000)
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(8000) / 16_000) + noise).astype(np.float32)
 
 
 def describe(media):
@@ -39,12 +51,9 @@ def case(*parts, max_tokens=8, adapter=None):
     """One user turn, whose parts are strings and decoded media."""
     media = [part for part in parts if not isinstance(part, str)]
     content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": describe(part).kind}
-        for part in parts
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": describe(part).kind} for part in parts
     ]
-    return Case(
-        [{"role": "user", "content": content}], list(map(describe, media)), media, max_tokens, adapter
-    )
+    return Case([{"role": "user", "content": content}], list(map(describe, media)), media, max_tokens, adapter)
 
 
 def usual_cases():
@@ -63,6 +72,16 @@ def usual_cases():
 def tiny_family(name, folder, precision="float32", settings=None, **options):
     write_checkpoint(name, folder, **options)
     return open_family(ModelConfig(str(folder), dtype=precision, **settings or {}))
+
+
+def in_float32(family):
+    return open_family(replace(family.config, dtype="float32"))
+
+
+def rename_adapter(folder, old, new):
+    weights = folder / "adapter_model.safetensors"
+    save_file({name.replace(old, new): value.clone() for name, value in load_file(weights).items()}, weights)
+    return folder
 
 
 def spec_for(backend, args=None, **changes):
@@ -84,9 +103,21 @@ def assert_swaps_show(ours, stock, tolerance):
 
 
 async def generate_all(engine, prompts, cases):
-    return await asyncio.gather(
-        *(engine.generate(p, c.sampling) for p, c in zip(prompts, cases, strict=True))
-    )
+    return await asyncio.gather(*(engine.generate(p, c.sampling) for p, c in zip(prompts, cases, strict=True)))
+
+
+def split_answers(host, family, cases):
+    """From the hosted vLLM engine, which must be our plugin model and hold no tower."""
+    (model,) = host.run(describe_model)
+    assert model["module"].endswith(".vllm")
+    assert model["parameters"] and not list(filter(TOWER.search, model["parameters"]))
+    return host.run(generate_all, make_prompts(family, spec_for("vllm"), cases), cases)
+
+
+def engine_processes(pid):
+    """vLLM's engine cores and workers under a process."""
+    children = psutil.Process(pid).children(recursive=True)
+    return [child for child in children if re.search("VLLM::|spawn_main", " ".join(child.cmdline()))]
 
 
 class Host:
@@ -145,6 +176,6 @@ async def _answer(pipe):
                 engine = open_engine(*args)
                 await engine.start()
             pipe.send((False, None))
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             error.add_note(traceback.format_exc())
-            pipe.send((True, error))
+            pipe.send((True, error if isinstance(error, Exception) else AssertionError(str(error))))

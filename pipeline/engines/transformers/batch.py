@@ -59,9 +59,7 @@ def run_batch(language: LanguageModel, requests: Sequence[Request]) -> None:
 
 
 def _embed(language: LanguageModel, requests: Sequence[Request], gaps: Sequence[int]) -> torch.Tensor:
-    token_ids = torch.tensor(
-        [[0] * gap + request.token_ids for request, gap in zip(requests, gaps, strict=True)]
-    )
+    token_ids = torch.tensor([[0] * gap + request.token_ids for request, gap in zip(requests, gaps, strict=True)])
     table = language.model.get_input_embeddings()
     # A placeholder's id may lie outside the table. Its row is overwritten anyway.
     embeddings = table(token_ids.clamp(max=len(table.weight) - 1).to(language.device))
@@ -110,7 +108,7 @@ def _sample(requests: Sequence[Request], logprobs: torch.Tensor) -> torch.Tensor
         for r in requests
     ]
     temperature, top_k, top_p, draw = torch.tensor(settings, device=logprobs.device).T[..., None]
-    ranked, order = logprobs.sort(-1, descending=True, stable=True)
+    ranked, order = logprobs.sort(dim=-1, descending=True, stable=True)
     beyond = torch.arange(vocabulary, device=logprobs.device) >= top_k
     chances = (ranked / temperature).masked_fill(beyond, -torch.inf).softmax(-1)
     chances = chances.masked_fill(chances.cumsum(-1) - chances >= top_p, 0)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import Engine
 from pipeline.engines.requests import check_tokens, lay_out
-from pipeline.engines.startup import cpu_threads, family_module, refuse_unknown_arguments
+from pipeline.engines.startup import cpu_threads, family_module, one_line, refuse_unknown_arguments
 from pipeline.engines.transformers.lora import Adapters
 from pipeline.engines.transformers.queue import Request, RequestQueue
 from pipeline.errors import ConfigError, EngineDeadError, MmpipeError, RowError
@@ -54,9 +54,7 @@ class TransformersEngine(Engine):
         if family_module(family, "language") is None:
             raise ConfigError(f"{family.config.name} runs only on vLLM: set engine.backend to vllm.")
         if not spec.embedded:
-            raise ConfigError(
-                "encoder.mode: engine needs vLLM: set engine.backend to vllm, or the mode to pool."
-            )
+            raise ConfigError("encoder.mode: engine needs vLLM: set engine.backend to vllm, or the mode to pool.")
         if spec.adapters and importlib.util.find_spec("peft") is None:
             raise ConfigError("An adapter on the transformers engine needs `pip install 'mmpipe[lora]'`.")
 
@@ -70,7 +68,7 @@ class TransformersEngine(Engine):
         except MmpipeError:
             raise
         except Exception as error:
-            raise EngineDeadError(f"The transformers engine failed to start ({_describe(error)}).") from error
+            raise EngineDeadError(f"The transformers engine failed to start ({one_line(error)}).") from error
         self._thread = threading.Thread(
             target=self._serve, args=(self.language, adapters), name="mmpipe-engine", daemon=True
         )
@@ -113,9 +111,7 @@ class TransformersEngine(Engine):
         else:
             torch.set_num_threads(cpu_threads(self.spec))
         module = importlib.import_module(str(family_module(self.family, "language")))
-        options = {
-            name: value for name, value in self.spec.config.arguments.items() if name in _MODEL_ARGUMENTS
-        }
+        options = {name: value for name, value in self.spec.config.arguments.items() if name in _MODEL_ARGUMENTS}
         dtype = getattr(torch, self.family.resolve_dtype(self.spec.device))
         language = module.Language(self.family, device, dtype, **options)
         return language, Adapters(language, self.spec.adapters)
@@ -131,7 +127,7 @@ class TransformersEngine(Engine):
                 else:
                     _run_within_memory(language, batch)
         except Exception as error:
-            failure = EngineDeadError(f"The transformers engine died ({_describe(error)}).")
+            failure = EngineDeadError(f"The transformers engine died ({one_line(error)}).")
             failure.__cause__ = error
             self._queue.close(failure)
 
@@ -148,9 +144,7 @@ def _run_within_memory(language: LanguageModel, batch: list[Request]) -> None:
     except torch.OutOfMemoryError:
         pass  # leaving the handler frees the batch's tensors
     if len(batch) == 1:
-        batch[0].settle(
-            RowError("out_of_memory", "The request does not fit the GPU's memory.", transient=True)
-        )
+        batch[0].settle(RowError("out_of_memory", "The request does not fit the GPU's memory.", transient=True))
         return
     unfinished = [request for request in batch if not request.future.done()]
     for request in unfinished:
@@ -162,7 +156,3 @@ def _run_within_memory(language: LanguageModel, batch: list[Request]) -> None:
 
 def _batch_size(spec: EngineSpec) -> int:
     return spec.config.arguments.get("max_num_seqs", 128 if spec.device == "gpu" else 16)
-
-
-def _describe(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:1000]

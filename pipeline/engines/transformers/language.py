@@ -21,6 +21,7 @@ class LanguageModel:
     """By default the stock multimodal class less its towers, so that renames and adapters fit as they are."""
 
     towers: ClassVar[tuple[str, ...]] = ()  # module paths in the stock class
+    comparable: ClassVar[bool] = True  # transformers has a whole model that prepares media as we do
 
     def __init__(self, family: Family, device: torch.device, dtype: torch.dtype, **options: Any) -> None:
         self.family = family
@@ -36,8 +37,12 @@ class LanguageModel:
 
     def load(self, **options: Any) -> Any:
         """The result of `from_pretrained`."""
-        stock = getattr(transformers, self.family.checkpoint.config["architectures"][0])
+        stock = getattr(transformers, self.architecture)
         return _without(stock, self.towers).from_pretrained(self.family.checkpoint.folder(), **options)
+
+    @property
+    def architecture(self) -> str:
+        return self.family.checkpoint.config["architectures"][0]
 
     @property
     def adapter_root(self) -> torch.nn.Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from pipeline.engines.startup import one_line
 from pipeline.errors import ConfigError, RowError
 
 if TYPE_CHECKING:
@@ -38,8 +39,7 @@ class Adapters:
                 self._peft.add_adapter(number, config)
             report = self._peft.load_adapter(folder, number, torch_device=str(language.device))
         except (ValueError, RuntimeError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise ConfigError(f"The adapter {location} does not fit this model: {reason}") from error
+            raise ConfigError(f"The adapter {location} does not fit this model ({one_line(error)}).") from error
         if report.unexpected_keys:
             raise ConfigError(
                 f"The adapter {location} does not fit this model, which has no {report.unexpected_keys[0]}."
@@ -48,9 +48,7 @@ class Adapters:
     def activate(self, name: str | None) -> None:
         if self._merged:
             if name is None:
-                raise RowError(
-                    "bad_prompt", "model.lora is merged into this engine, so no prompt can skip it."
-                )
+                raise RowError("bad_prompt", "model.lora is merged into this engine, so no prompt can skip it.")
         elif name is not None:
             self._peft.base_model.enable_adapter_layers()
             self._peft.set_adapter(self._numbers[name])

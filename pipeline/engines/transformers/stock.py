@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +11,6 @@ import transformers
 from PIL import Image
 
 from pipeline.engines.requests import Answer
-from pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
@@ -22,16 +22,9 @@ if TYPE_CHECKING:
 class StockModel:
     def __init__(self, family: Family, spec: EngineSpec) -> None:
         architecture = family.checkpoint.config["architectures"][0]
-        if not hasattr(transformers, architecture):
-            raise ConfigError(
-                f"Transformers has no {architecture} to compare with: set engine.backend to vllm."
-            )
         folder = family.checkpoint.folder()
         self.family = family
-        self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        model = getattr(transformers, architecture).from_pretrained(
-            folder, dtype=family.resolve_dtype(spec.device)
-        )
+        model = getattr(transformers, architecture).from_pretrained(folder, dtype=family.resolve_dtype(spec.device))
         self.model = model.to("cuda" if spec.device == "gpu" else "cpu")
         self.model.generation_config = transformers.GenerationConfig()  # not the checkpoint's penalties
         self._adapters = {name: f"adapter{number}" for number, name in enumerate(spec.adapters)}
@@ -45,6 +38,10 @@ class StockModel:
             else:
                 self._peft.load_adapter(path, self._adapters[name])
 
+    @cached_property
+    def processor(self) -> Any:
+        return transformers.AutoProcessor.from_pretrained(self.family.checkpoint.folder())
+
     def inputs(self, case: Case) -> Any:
         text = self.processor.apply_chat_template(
             case.messages,
@@ -55,19 +52,15 @@ class StockModel:
         media: dict[str, Any] = {}
         for info, data in zip(case.infos, case.media, strict=True):
             if info.kind == "image":
-                media.setdefault("images", []).append(Image.fromarray(data))
+                media.setdefault("images", []).append(Image.fromarray(self.family.fit_for_stock(data, info)))
             else:
                 media.setdefault("audio", []).append(data)
         opened = text.startswith(self.processor.tokenizer.bos_token or "\0")
         options = self.family.processor_kwargs if media else {}
-        return self.processor(
-            text=[text], add_special_tokens=not opened, return_tensors="pt", **media, **options
-        )
+        return self.processor(text=[text], add_special_tokens=not opened, return_tensors="pt", **media, **options)
 
     def answer(self, case: Case) -> Completion:
-        return self.generate(self.inputs(case), case)
-
-    def generate(self, inputs: Any, case: Case) -> Completion:
+        inputs = self.inputs(case)
         if case.adapter is not None:
             self._peft.set_adapter(self._adapters[case.adapter])
         bare = self._peft.disable_adapter() if self._peft and case.adapter is None else nullcontext()

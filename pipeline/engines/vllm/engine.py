@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import Engine
 from pipeline.engines.requests import Answer, as_tensor, check_prompt, check_tokens, lay_out
-from pipeline.engines.vllm import settings
+from pipeline.engines.vllm import lora, settings
 from pipeline.engines.vllm.launch import Launch
-from pipeline.errors import EngineDeadError, RowError
-from pipeline.records import SLOT, Sampling
+from pipeline.errors import ConfigError, EngineDeadError, RowError
+from pipeline.records import SLOT, Prompt, Sampling
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
-    from pipeline.records import Completion, MediaInput, Prompt
+    from pipeline.records import Completion, MediaInput
 
 _AUDIO_RATE = 16_000
 _CANDIDATES_A_CALL = 128  # vLLM's limit
@@ -50,26 +50,40 @@ class VllmEngine(Engine):
 
     async def start(self) -> None:
         self.llm = await asyncio.to_thread(self._launch.run)
-        # Loaded by its first request instead, a bad adapter would look like a dead engine.
-        for name, adapter in self._launch.adapters.items():
-            try:
-                await self.llm.add_lora(adapter)
-            except Exception as error:
-                cause = self._launch.cause(error)
-                self.close()
-                raise EngineDeadError(f"vLLM cannot load the adapter {name!r} ({cause}).") from error
+        try:
+            for name in self.spec.adapters:
+                await self._load_adapter(name)
+        except BaseException:
+            self.close()
+            raise
+
+    async def _load_adapter(self, name: str) -> None:
+        """Left to its first request, an adapter that does not load would kill the engine."""
+        adapter, location = self._launch.adapters[name], self.spec.adapters[name]
+        try:
+            await self.llm.add_lora(adapter)
+        except Exception as error:
+            raise ConfigError(f"vLLM cannot load the adapter {location} ({self._launch.cause(error)}).") from error
+        # vLLM silently leaves out the weights whose names match no module.
+        tokens = (1, 2, 3)[: self.spec.context_length - 1]
+        scores = [await self.score(Prompt(tokens, adapter=used), range(32)) for used in (None, name)]
+        if scores[0] == scores[1] and not lora.is_untrained(adapter.lora_path):
+            raise ConfigError(
+                f"The adapter {location} changes nothing, because its weights are not named after this "
+                f"model's modules: train it on the whole {self.family.config.name}, or merge it."
+            )
 
     def close(self) -> None:
         self.llm = None
         self._launch.close()
 
     async def generate(self, prompt: Prompt, sampling: Sampling) -> Completion:
-        answer, output = await self._ask(self._request(prompt), prompt.adapter, sampling)
+        answer, output = await self._ask(await self._request(prompt), prompt.adapter, sampling)
         return answer.finish(output.prompt_token_ids, output.num_cached_tokens or 0)
 
     async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
         check_tokens(self.family, candidates)
-        request = self._request(prompt)
+        request = await self._request(prompt)
         distinct = list(dict.fromkeys(candidates))
         found: dict[int, Any] = {}
         for start in range(0, len(distinct), _CANDIDATES_A_CALL):
@@ -78,8 +92,11 @@ class VllmEngine(Engine):
             found |= output.outputs[0].logprobs[0]
         return [found[token].logprob for token in candidates]
 
-    def _request(self, prompt: Prompt) -> dict[str, Any]:
-        token_ids, items = self._embedded(prompt) if self.spec.embedded else self._decoded(prompt)
+    async def _request(self, prompt: Prompt) -> dict[str, Any]:
+        if self.spec.embedded:
+            token_ids, items = self._embedded(prompt)
+        else:
+            token_ids, items = await asyncio.to_thread(self._decoded, prompt)
         request: dict[str, Any] = {"prompt_token_ids": token_ids}
         for media, item in zip(prompt.media, items, strict=True):
             request.setdefault("multi_modal_data", {}).setdefault(media.info.kind, []).append(item)
@@ -104,7 +121,7 @@ class VllmEngine(Engine):
         token_ids: list[int] = []
         for token in prompt.token_ids:
             token_ids += self.family.placeholder(next(kinds)) if token == SLOT else (token,)
-        return token_ids, [_stock_item(media) for media in prompt.media]
+        return token_ids, [_stock_item(self.family, media) for media in prompt.media]
 
     async def _ask(
         self,
@@ -115,7 +132,7 @@ class VllmEngine(Engine):
     ) -> tuple[Answer, Any]:
         """The answer, and vLLM's last output."""
         llm = self._running()
-        lora = None if adapter is None else self._launch.adapters[adapter]
+        adapted = None if adapter is None else self._launch.adapters[adapter]
         try:
             params = self._params(sampling, scored)
             # A request that is refused or cancelled on its way leaves its media marked as sent.
@@ -124,7 +141,7 @@ class VllmEngine(Engine):
                 answer = Answer(self.family, sampling)
                 (rendered,) = await llm.renderer.render_cmpl_async([dict(request)])
                 number = str(next(self._numbers))
-                async with aclosing(llm.generate(rendered, params, number, lora_request=lora)) as outputs:
+                async with aclosing(llm.generate(rendered, params, number, lora_request=adapted)) as outputs:
                     async for output in outputs:
                         steps = output.outputs[0]
                         for token, top in itertools.zip_longest(steps.token_ids, steps.logprobs or ()):
@@ -169,14 +186,12 @@ class VllmEngine(Engine):
             return RowError("prompt_too_long", str(error))
         cause = error.__cause__ or error
         message = f"vLLM refused the request: {type(cause).__name__}: {cause}"
-        return RowError(
-            "refused", message[:500], transient=not isinstance(error, VLLMClientError | ValueError)
-        )
+        return RowError("refused", message[:500], transient=not isinstance(error, VLLMClientError | ValueError))
 
 
-def _stock_item(media: MediaInput) -> Any:
+def _stock_item(family: Family, media: MediaInput) -> Any:
     if media.info.kind == "audio":
-        return media.data, _AUDIO_RATE
+        return media.data.copy(), _AUDIO_RATE
     from PIL import Image
 
-    return Image.fromarray(media.data)
+    return Image.fromarray(family.fit_for_stock(media.data, media.info))

@@ -90,9 +90,7 @@ class NoDummies(BaseDummyInputsBuilder):
     def get_dummy_text(self, mm_counts: Mapping[str, int]) -> str:
         return ""
 
-    def get_dummy_mm_data(
-        self, seq_len: int, mm_counts: Mapping[str, int], mm_options: Any
-    ) -> dict[str, Any]:
+    def get_dummy_mm_data(self, seq_len: int, mm_counts: Mapping[str, int], mm_options: Any) -> dict[str, Any]:
         return {}
 
 
@@ -102,9 +100,7 @@ class Processor(BaseMultiModalProcessor):
     def _get_mm_fields_config(self, hf_inputs: Any, hf_processor_mm_kwargs: Any) -> Mapping[str, Any]:
         return {}
 
-    def _get_prompt_updates(
-        self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any
-    ) -> list[Any]:
+    def _get_prompt_updates(self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any) -> list[Any]:
         return []
 
     def apply(self, inputs: Any, timing_ctx: Any) -> Any:
@@ -122,9 +118,7 @@ class Processor(BaseMultiModalProcessor):
         fields = {"embeddings": MultiModalFieldElem(item.rows, MultiModalBatchedField())}
         if name := self.info.model.grid_field:
             # After a prefix-cache hit the workers get only the fields that stay on the CPU.
-            fields[name] = MultiModalFieldElem(
-                torch.tensor(item.grid), MultiModalBatchedField(keep_on_cpu=True)
-            )
+            fields[name] = MultiModalFieldElem(torch.tensor(item.grid), MultiModalBatchedField(keep_on_cpu=True))
         return MultiModalKwargsItem(fields)
 
 
@@ -145,10 +139,7 @@ def _without_sent(
             for key in keys:
                 cache.touch_sender_cache_item(key)
         return {
-            kind: [
-                cache.get_and_update_item((item, []), key)[0]
-                for item, key in zip(items, hashes[kind], strict=True)
-            ]
+            kind: [cache.get_and_update_item((item, []), key)[0] for item, key in zip(items, hashes[kind], strict=True)]
             for kind, items in fields.items()
         }
     finally:

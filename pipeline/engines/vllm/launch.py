@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines import plugin
+from pipeline.engines.startup import one_line
 from pipeline.engines.vllm import lora, settings
 from pipeline.engines.vllm.reaper import Reaper
 from pipeline.errors import ConfigError, EngineDeadError, MmpipeError
@@ -58,7 +59,7 @@ class Launch:
     def cause(self, error: BaseException) -> str:
         """The first exception that any of the engine's processes logged, or else this one."""
         logged = self._errors.read_text().splitlines() if self._errors and self._errors.exists() else []
-        return (logged[0] if logged else " ".join(f"{type(error).__name__}: {error}".split()))[:1000]
+        return logged[0] if logged else one_line(error)
 
     def close(self) -> None:
         self._closed = True
@@ -91,13 +92,9 @@ class Launch:
                 config.parallel_config.placement_group = placement.group
             from vllm.v1.engine.async_llm import AsyncLLM
 
-            llm = AsyncLLM.from_vllm_config(
-                config, disable_log_stats=arguments.get("disable_log_stats", False)
-            )
+            llm = AsyncLLM.from_vllm_config(config, disable_log_stats=arguments.get("disable_log_stats", False))
         finally:
-            changed = {
-                name: before.get(name) for name, value in os.environ.items() if before.get(name) != value
-            }
+            changed = {name: before.get(name) for name, value in os.environ.items() if before.get(name) != value}
             self._held.callback(_restore, changed)
         self._held.callback(llm.shutdown, timeout=_SHUTDOWN_SECONDS)
         reaper.seal()

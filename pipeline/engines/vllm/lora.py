@@ -10,9 +10,6 @@ from pipeline.errors import ConfigError
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MOST_IN_ONE_BATCH = 8
 
-# vLLM refuses some of these, and silently gives other answers than PEFT with the rest.
-_UNSUPPORTED = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
-
 
 def engine_arguments(folders: Sequence[str]) -> dict[str, Any]:
     if not folders:
@@ -27,15 +24,20 @@ def engine_arguments(folders: Sequence[str]) -> dict[str, Any]:
 
 def _rank_to_allocate(folder: str) -> int:
     config = json.loads((Path(folder) / "adapter_config.json").read_text())
-    used = [name for name in _UNSUPPORTED if config.get(name)]
-    if config["r"] > _RANKS[-1]:
-        used.append(f"a rank above {_RANKS[-1]}")
-    if used:
+    needed = max([config["r"], *(config.get("rank_pattern") or {}).values()])
+    if needed > _RANKS[-1]:
         raise ConfigError(
-            f"The adapter in {folder} uses {used[0]}, which vLLM cannot apply: "
-            "merge it into the model, or set engine.backend to transformers."
+            f"The adapter in {folder} has rank {needed} and vLLM takes up to {_RANKS[-1]}: merge it into the model."
         )
-    return next(rank for rank in _RANKS if rank >= config["r"])
+    return next(rank for rank in _RANKS if rank >= needed)
+
+
+def is_untrained(folder: str) -> bool:
+    """PEFT starts an adapter with zeros, so that it changes nothing."""
+    from safetensors.torch import load_file
+
+    weights = load_file(Path(folder) / "adapter_model.safetensors")
+    return not any(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
 
 
 def requests(folders: Mapping[str, str]) -> dict[str, Any]:

@@ -42,9 +42,7 @@ def check(family: Family, spec: EngineSpec) -> None:
         )
     for name, needed in _EMBEDDINGS_ONLY.items():
         if arguments.get(name, needed) != needed:
-            raise ConfigError(
-                f"engine.args.{name} must be true to take embeddings: remove it, or {WAY_ROUND}."
-            )
+            raise ConfigError(f"engine.args.{name} must be true to take embeddings: remove it, or {WAY_ROUND}.")
     plugin_model(family)
     _check_entry_point()
 
@@ -107,8 +105,8 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
         defaults["enforce_eager"] = True
         defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(family, spec)
     if spec.embedded:
-        # Prompts arrive as tokens and the family decodes the answers.
-        defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": True}
+        # Prompts arrive as tokens and the family decodes the answers. Inkling's own mode needs a tokenizer.
+        defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": True, "tokenizer_mode": "hf"}
         defaults["mm_processor_cache_gb"] = spec.config.queue_mib / 1024
     else:
         limits = {"video": 0, "image": 0, "audio": 0} | dict.fromkeys(family.kinds, spec.max_media)
@@ -137,8 +135,9 @@ def _executor(spec: EngineSpec) -> str:
 def _cpu_cache_bytes(family: Family, spec: EngineSpec) -> int:
     """Room for a full batch, up to 2 GiB, and always for two of the longest requests."""
     text = family.text_config
-    heads = text.get("num_attention_heads", 32)
-    width = text.get("num_key_value_heads", heads) * (text.get("head_dim") or family.hidden_size // heads)
+    heads = text.get("num_attention_heads") or 32
+    head = text.get("head_dim") or text.get("hidden_size", 4096) // heads
+    width = (text.get("num_key_value_heads") or heads) * head
     element = 4 if family.resolve_dtype("cpu") == "float32" else 2
     request = 2 * text.get("num_hidden_layers", 32) * width * element * spec.context_length
     return max(256 * _MIB, 2 * request, min(2048 * _MIB, request * max_sequences(spec)))

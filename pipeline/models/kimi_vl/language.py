@@ -9,6 +9,8 @@ from pipeline.engines.transformers.language import LanguageModel
 
 
 class Language(LanguageModel):
+    comparable = False
+
     def load(self, **options: Any) -> Any:
         settings = {name: value for name, value in self.family.text_config.items() if name != "model_type"}
         if quantization := self.family.checkpoint.config.get("quantization_config"):

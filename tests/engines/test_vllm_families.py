@@ -1,0 +1,112 @@
+"""Each family's plugin model in real vLLM, on tiny random checkpoints."""
+
+from dataclasses import replace
+
+import pytest
+
+from pipeline.compare import answer_apart
+from pipeline.engines.agreement import TOLERANCES, judge
+from pipeline.engines.trial import answer_cases, make_prompts
+from pipeline.errors import ConfigError
+from pipeline.models import open_family
+from tests.engines.support import (
+    PROBE,
+    assert_agree,
+    assert_swaps_show,
+    case,
+    generate_all,
+    in_float32,
+    photo,
+    rename_adapter,
+    spec_for,
+    split_answers,
+    tiny_family,
+    usual_cases,
+)
+from tests.support.checkpoints import write_adapter
+
+pytestmark = pytest.mark.vllm
+SPEC = spec_for("vllm", PROBE)
+STOCK = spec_for("transformers", embedded=False)
+BF16 = TOLERANCES["bfloat16"]  # vLLM's linear attention has no other dtype on a CPU
+
+
+class TestQwen:
+    @pytest.fixture(scope="class")
+    def served(self, host, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("qwen")
+        family = tiny_family("qwen3_5", folder / "model", "bfloat16")
+        options = {"all": {}, "linear": {"targets": ("in_proj_qkv", "in_proj_z", "out_proj"), "rank": 24}}
+        adapters = {
+            name: str(write_adapter(folder / "model", folder / name, **given)) for name, given in options.items()
+        }
+        spec = replace(SPEC, adapters=adapters, context_length=2048, max_media_tokens=1024)
+        host.start(family, spec)
+        return family, spec
+
+    def test_answers_match_stock(self, host, served):
+        family, _ = served
+        ours, stock = split_answers(host, family, usual_cases()), answer_cases(in_float32(family), STOCK, usual_cases())
+        assert_agree(ours, stock, BF16)
+        assert_swaps_show(ours, stock, BF16)
+
+    def test_positions_survive_a_prefix_cache_hit_that_covers_the_image(self, host, served):
+        family, spec = served
+        wide, lead = photo("coffee", (1024, 256)), "This is the photo. " * 40
+        cases = [case(wide, lead + question) for question in ("Describe it.", "Is this a cat?")]
+        prompts = make_prompts(family, spec, cases)
+        ours = [host.run(generate_all, [prompt], [one])[0] for prompt, one in zip(prompts, cases, strict=True)]
+        image_end = ours[1].prompt_ids.index(family.marker("<|vision_end|>"))
+        assert ours[0].cached_tokens == 0 < image_end <= ours[1].cached_tokens
+        stock = answer_cases(in_float32(family), STOCK, cases)
+        assert_agree(ours, stock, BF16)
+
+        # The control: the same rows, placed as if the picture stood upright.
+        (media,) = prompts[1].media
+        upright = replace(media, key="upright", info=replace(media.info, width=256, height=1024))
+        (wrong,) = host.run(generate_all, [replace(prompts[1], media=(upright,))], cases[1:])
+        assert wrong.prompt_ids == stock[1].prompt_ids
+        assert not judge(wrong, stock[1], BF16).agrees
+
+    def test_each_request_gets_its_own_adapter_as_in_peft(self, host, served):
+        family, spec = served
+        cases = [replace(usual_cases()[0], adapter=name) for name in ("all", None, "linear")]
+        ours = split_answers(host, family, cases)
+        peft = answer_cases(in_float32(family), replace(STOCK, adapters=spec.adapters), cases)
+        assert_agree(ours, peft, BF16)
+        assert not any(judge(ours[number], peft[1], BF16).agrees for number in (0, 2))
+
+
+def test_an_adapter_that_vllm_would_ignore_is_refused(host, tmp_path):
+    family = tiny_family("qwen3_5", tmp_path / "model", "bfloat16")
+    adapter = rename_adapter(write_adapter(tmp_path / "model", tmp_path / "adapter"), "language_model.", "")
+    with pytest.raises(ConfigError, match="changes nothing"):
+        host.start(family, replace(SPEC, adapters={"text": str(adapter)}))
+
+
+def test_qwen_with_experts(host, tmp_path):
+    family = tiny_family("qwen3_5", tmp_path, "bfloat16", moe=True)
+    host.start(family, SPEC)
+    ours, stock = split_answers(host, family, usual_cases()), answer_cases(in_float32(family), STOCK, usual_cases())
+    assert_agree(ours, stock, BF16)
+    assert_swaps_show(ours, stock, BF16)
+
+
+def test_llama4_with_temperature_tuning_in_a_short_context(host, tmp_path):
+    family = tiny_family("llama4", tmp_path, text={"floor_scale": 16, "attn_scale": 0.5})
+    host.start(family, SPEC)
+    ours, stock = split_answers(host, family, usual_cases()), answer_cases(family, STOCK, usual_cases())
+    assert_agree(ours, stock, 0.02)
+    assert_swaps_show(ours, stock, 0.02)
+
+
+def test_kimi_on_both_engines_matches_stock_vllm(host, tmp_path):
+    family, cases = tiny_family("kimi_vl", tmp_path), usual_cases()
+    host.start(family, SPEC)
+    on_vllm = split_answers(host, family, cases)
+    host.stop()
+    trusting = open_family(replace(family.config, trust_remote_code=True))  # for its processor
+    stock = answer_apart(trusting, spec_for("vllm", embedded=False), cases)
+    for ours in (on_vllm, answer_cases(family, spec_for("transformers"), cases)):
+        assert_agree(ours, stock, 0.02)
+        assert_swaps_show(ours, stock, 0.02)

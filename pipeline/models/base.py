@@ -179,9 +179,7 @@ class Family(ABC):
     @cached_property
     def _text(self) -> tuple[Tokenizer, Chat]:
         config = self.config
-        key = hash_values(
-            self.name, self.checkpoint.identity, config.trust_remote_code, config.chat_template_kwargs
-        )
+        key = hash_values(self.name, self.checkpoint.identity, config.trust_remote_code, config.chat_template_kwargs)
         if (loaded := _loaded.get(key)) is None:
             if len(_loaded) >= _LOADED_LIMIT:
                 _loaded.clear()
@@ -243,9 +241,7 @@ class Family(ABC):
         """Each choice's tokens as the start of an answer. None is a prefix of another."""
         encoded = [tuple(self.chat.encode_answer(choice)) for choice in choices]
         if len(set(encoded)) < len(encoded):
-            raise ConfigError(
-                f"Two of the choices {list(choices)} are the same text to the model's tokenizer."
-            )
+            raise ConfigError(f"Two of the choices {list(choices)} are the same text to the model's tokenizer.")
         end = self.chat.end_of_answer()
         closing = (self.stop_token_ids[0] if end is None else end,)
         return [
@@ -262,9 +258,7 @@ class Family(ABC):
     ) -> tuple[list[int], list[tuple[int, Layout]]]:
         """Lay out each SLOT. Returns the ids, and each layout with the offset where it starts."""
         if token_ids.count(SLOT) != len(infos):
-            raise RowError(
-                "bad_prompt", f"The prompt has {token_ids.count(SLOT)} slots for {len(infos)} media."
-            )
+            raise RowError("bad_prompt", f"The prompt has {token_ids.count(SLOT)} slots for {len(infos)} media.")
         ids: list[int] = []
         spans = []
         start = 0
@@ -290,6 +284,4 @@ def _check_text(text: str) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RowError(
-                "bad_prompt", f"The prompt is not valid Unicode at character {error.start}."
-            ) from None
+            raise RowError("bad_prompt", f"The prompt is not valid Unicode at character {error.start}.") from None

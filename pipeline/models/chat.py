@@ -88,9 +88,7 @@ class TemplateChat(Chat):
         """The generation prompt, what the template writes between it and an answer, and what comes after."""
         question, answer = turn("user", "Which?"), "ANSWER"
         prompt = self._render([question], prompt=True)
-        before, _, after = self._render([question, turn("assistant", answer)], prompt=False).rpartition(
-            answer
-        )
+        before, _, after = self._render([question, turn("assistant", answer)], prompt=False).rpartition(answer)
         return prompt, before[len(prompt) :] if before.startswith(prompt) else "", after
 
     def _render(self, messages: Sequence[Message], prompt: bool) -> str:
@@ -107,10 +105,8 @@ class TemplateChat(Chat):
     def _fill(self, messages: list[Message], prompt: bool) -> str:
         try:
             return self._template.render(messages=messages, add_generation_prompt=prompt)
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise RowError(
-                "bad_prompt", f"The model's chat template refused the conversation: {error}"
-            ) from error
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise RowError("bad_prompt", f"The model's chat template refused the conversation: {error}") from error
 
     def _hide(self, text: str) -> str:
         for initial, stand_in in self._swaps:
@@ -183,9 +179,7 @@ def _compile(checkpoint: Checkpoint, variables: dict[str, Any]) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False} | options
-    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     environment.globals.update(raise_exception=_refuse, strftime_now=_TEMPLATE_DATE.strftime)
     try:
         tree = environment.parse(_source(checkpoint))

@@ -45,7 +45,7 @@ class Checkpoint:
     def folder(self, weights: bool = True) -> Path:
         """A local folder with everything an engine needs, or with all of that but the weights."""
         names = [name for name in self.store.names if not is_weights(name)]
-        return self.store.fetch_all(names + (self._weight_files() if weights else []))[0].parent
+        return self._fetch(names + (self._weight_files() if weights else []))[0].parent
 
     def tensors(self, prefixes: str | Iterable[str]) -> dict[str, torch.Tensor]:
         """The tensors whose names start with a prefix, under their full names."""
@@ -57,7 +57,7 @@ class Checkpoint:
         else:
             files = self._weight_files()
         found = {}
-        for path in self.store.fetch_all(files):
+        for path in self._fetch(files):
             try:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
@@ -65,6 +65,11 @@ class Checkpoint:
             except SafetensorError as error:
                 raise MmpipeError(f"{path} is not a whole safetensors file: {error}") from error
         return found
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        if absent := [name for name in names if name not in self.store.names]:
+            raise ConfigError(f"model.name {self.name!r} lacks {absent[0]}, which {_INDEX} lists.")
+        return self.store.fetch_all(names)
 
     def _weight_files(self) -> list[str]:
         files = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))

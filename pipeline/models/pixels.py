@@ -20,9 +20,7 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable", modul
 def resampling(number: int) -> Image.Resampling:
     """The filter that a processor's `resample` names."""
     if number not in _MODES:
-        raise ConfigError(
-            f"The checkpoint's processor asks for resampling filter {number}, which mmpipe lacks."
-        )
+        raise ConfigError(f"The checkpoint's processor asks for resampling filter {number}, which mmpipe lacks.")
     return Image.Resampling(number)
 
 

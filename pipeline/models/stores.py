@@ -4,25 +4,25 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import file_digest
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
+from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.keys import hash_values
 
 _PARALLEL_FILES = 8
+_DOWNLOAD_BYTES = 32 << 20
 _SUPPORT_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _TRAINING_LOGS = {"trainer_state.json", "all_results.json", "train_results.json", "eval_results.json"}
 # Best first. Only the first kind that a folder holds is used.
 _WEIGHT_KINDS = (r"(?!consolidated).*\.safetensors", r".*\.safetensors", r"(pytorch|adapter)_model.*\.bin")
-_CONTENT_TAGS = ("ETag", "md5Hash", "crc32c", "etag")
-_TIME_TAGS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
 
 def cache_root() -> Path:
@@ -70,9 +70,7 @@ class FolderStore(Store):
     def _fetch(self, name: str) -> Path:
         path = Path(self.location, name)
         if not path.is_file():
-            raise MmpipeError(
-                f"{path} is not on this node: put the folder on every node, or use a hub id or a bucket."
-            )
+            raise MmpipeError(f"{path} is not on this node: put the folder on every node, or use a hub id or a bucket.")
         return path
 
 
@@ -94,8 +92,11 @@ class HubStore(Store):
             return json.loads(note.read_text())
         try:
             names = list_repo_files(self.location, revision=self.identity)
-        except Exception:  # offline, with a cache that another tool filled
-            return [path.name for path in snapshot.iterdir() if path.is_file()]
+        except Exception:  # offline, which is fine if another tool filled the cache
+            names = [path.name for path in snapshot.iterdir() if path.is_file()]
+            if not any(map(is_weights, names)):
+                raise
+            return names
         _remember(note, json.dumps(names))
         return names
 
@@ -107,19 +108,11 @@ class HubStore(Store):
 
 class BucketStore(Store):
     def __init__(self, uri: str) -> None:
-        self.location = uri.rstrip("/")
-        filesystem, root = self._open()
-        filesystem.invalidate_cache(root)
-        entries = filesystem.ls(root, detail=True)
-        versions = {Path(info["name"]).name: _version(info) for info in entries if info["type"] == "file"}
-        self.names = _wanted(versions)
-        self.versions = {name: versions[name] for name in self.names}
-        self.identity = hash_values(self.versions)
-
-    def _open(self) -> tuple[Any, str]:
-        from fsspec import url_to_fs
-
-        return url_to_fs(self.location)
+        self.location = storage.absolute(uri)
+        entries = storage.walk(self.location, lambda name: True, depth=1)
+        self.names = _wanted(entries)
+        self._versions = {name: entries[name].version for name in self.names}
+        self.identity = hash_values(self._versions)
 
     def _fetch(self, name: str) -> Path:
         from filelock import FileLock
@@ -127,42 +120,42 @@ class BucketStore(Store):
         path = cache_root() / "models" / self.identity / name
         if path.exists():
             return path
-        work = cache_root() / "downloads" / self.identity
-        work.mkdir(parents=True, exist_ok=True)
-        with FileLock(work / f"{name}.lock"):
+        draft = cache_root() / "downloads" / self.identity / name
+        for folder in (path.parent, draft.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{draft}.lock"):
             if not path.exists():
-                filesystem, root = self._open()
-                filesystem.get_file(f"{root}/{name}", str(work / name))
-                filesystem.invalidate_cache(root)
-                now = next(
-                    info for info in filesystem.ls(root, detail=True) if Path(info["name"]).name == name
-                )
-                if _version(now) != self.versions[name]:
-                    raise MmpipeError(f"{self.location}/{name} changed while the job ran: run it again.")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                (work / name).replace(path)
+                self._download(name, draft)
+                draft.replace(path)
         return path
+
+    def _download(self, name: str, draft: Path) -> None:
+        uri = storage.join(self.location, name)
+        with storage.open_file(uri) as source, draft.open("wb") as copy:
+            shutil.copyfileobj(source, copy, _DOWNLOAD_BYTES)
+            copy.flush()
+            os.fsync(copy.fileno())
+        if storage.describe(uri).version != self._versions[name]:
+            draft.unlink()
+            raise MmpipeError(f"{storage.redact(uri)} changed while the job ran: run it again.")
 
 
 def open_store(location: str, revision: str | None, anchor: str, setting: str) -> Store:
     """Open a location that must hold the file `anchor`. Errors name `setting`."""
-    with _refusing(f"Cannot open {setting} {location!r}"):
-        folder = Path(location.removeprefix("file://")).expanduser()
-        if not folder.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location):
-            with _refusing(f"{setting} {location!r} is not a folder, nor a hub id that can be fetched"):
-                return HubStore(location, revision, anchor)
-        if revision is not None:
-            raise ConfigError(f"model.revision applies to hub ids only, and {location!r} is not one.")
-        store: Store
-        if "://" in location and not location.startswith("file://"):
-            store = BucketStore(location)
-        elif (folder / anchor).is_file():
-            store = FolderStore(folder.resolve())
-        else:
-            raise ConfigError(f"{setting} {location!r} is not a folder that holds {anchor}.")
-        if anchor not in store.names:
-            raise ConfigError(f"{setting} {location!r} holds no {anchor}.")
-        return store
+    named = f"{setting} {storage.redact(location)!r}"
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location) and not os.path.exists(location):
+        with _refusing(f"{named} is not a folder, nor a hub id that can be fetched"):
+            return HubStore(location, revision, anchor)
+    if revision is not None:
+        raise ConfigError(f"model.revision applies to hub ids only, and {named} is not one.")
+    with _refusing(f"{named} cannot be read"):
+        if storage.is_local(location):
+            folder = Path(storage.absolute(location))
+            if (folder / anchor).is_file():
+                return FolderStore(folder)
+        elif anchor in (bucket := BucketStore(location)).names:
+            return bucket
+    raise ConfigError(f"{named} is not a folder that holds {anchor}.")
 
 
 @contextlib.contextmanager
@@ -178,7 +171,7 @@ def _refusing(sentence: str) -> Iterator[None]:
 def _cause(error: Exception) -> str:
     """The hub's client opens its errors with a status line and gives the cause on the next."""
     lines = [line for line in str(error).splitlines() if line.strip()]
-    return " ".join(lines[:2]) or type(error).__name__
+    return storage.redact(" ".join(lines[:2])) or type(error).__name__
 
 
 def _wanted(names: Iterable[str]) -> tuple[str, ...]:
@@ -186,11 +179,6 @@ def _wanted(names: Iterable[str]) -> tuple[str, ...]:
     support = [name for name in top if name.endswith(_SUPPORT_SUFFIXES) and name not in _TRAINING_LOGS]
     kinds = ([name for name in top if re.fullmatch(kind, name)] for kind in _WEIGHT_KINDS)
     return tuple(sorted(support + next(filter(None, kinds), [])))
-
-
-def _version(info: dict[str, Any]) -> str:
-    tag = next((info[key] for key in _CONTENT_TAGS + _TIME_TAGS if info.get(key)), "")
-    return f"{info['size']}:{tag}"
 
 
 def _digest(path: Path) -> str:

@@ -49,7 +49,11 @@ class JsonTokenizer(Tokenizer):
             raise ConfigError(f"tokenizer.json of {checkpoint.name} cannot be read: {error}") from error
         full.no_truncation()
         full.no_padding()
-        declared = checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder", {})
+        settings = checkpoint.read_json("tokenizer_config.json")
+        if (checkpoint.config.get("model_type"), settings.get("tokenizer_class")) == ("idefics3", "GPT2Tokenizer"):
+            # Transformers, and so vLLM, rebuilds this one without the file's rule that splits off digits.
+            full.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(settings.get("add_prefix_space", False))
+        declared = settings.get("added_tokens_decoder", {})
         for _, token in sorted(declared.items(), key=lambda item: int(item[0])):
             if full.token_to_id(token["content"]) is None:
                 full.add_tokens([tokenizers.AddedToken(**token)])

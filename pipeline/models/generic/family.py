@@ -18,7 +18,9 @@ _LENGTH_KEYS = (
     "seq_length",
     "n_positions",
 )
-_USUAL_LENGTH = 8192  # for a config that leaves the length to its class's default
+# For a config that leaves these to its class's defaults.
+_USUAL_LENGTH = 8192
+_USUAL_WIDTH = 4096
 
 
 class Generic(Family):
@@ -50,6 +52,10 @@ class Generic(Family):
     @property
     def context_length(self) -> int:
         return next(filter(None, map(self.text_config.get, _LENGTH_KEYS)), _USUAL_LENGTH)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.text_config.get("hidden_size", _USUAL_WIDTH)
 
     @property
     def vocab_size(self) -> int:

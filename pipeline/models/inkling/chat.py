@@ -55,9 +55,7 @@ class InklingChat(Chat):
 
 def _effort(variables: dict[str, Any]) -> float:
     if unread := sorted(set(variables) - {"reasoning_effort"}):
-        raise ConfigError(
-            f"model.chat_template_kwargs sets {unread[0]!r}, but Inkling reads only reasoning_effort."
-        )
+        raise ConfigError(f"model.chat_template_kwargs sets {unread[0]!r}, but Inkling reads only reasoning_effort.")
     effort = variables.get("reasoning_effort", "high")
     effort = _EFFORTS.get(effort) if isinstance(effort, str) else effort
     if isinstance(effort, bool) or not isinstance(effort, int | float) or not 0 <= effort <= 0.99:

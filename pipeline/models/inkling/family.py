@@ -47,9 +47,7 @@ class Inkling(Family):
         self.patch_size: int = towers["image"].get("patch_size") or 40
         self.max_pixels = config.max_pixels or max(4 * DEFAULT_MAX_PIXELS, config.min_pixels or 0)
         if "image" not in self.kinds and (config.min_pixels or config.max_pixels):
-            raise ConfigError(
-                f"{config.name} takes no images, so leave model.min_pixels and max_pixels unset."
-            )
+            raise ConfigError(f"{config.name} takes no images, so leave model.min_pixels and max_pixels unset.")
         if self.max_pixels < self.patch_size**2:
             raise ConfigError(f"model.max_pixels must be at least {self.patch_size**2}, which is one patch.")
         audio = towers["audio"]

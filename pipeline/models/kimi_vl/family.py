@@ -17,7 +17,7 @@ _MOST_PATCHES_A_SIDE = 511  # the reach of the tower's rotary table
 
 
 class KimiVL(Family):
-    """`Prepared.data` is [height, width, 3], padded. The grid is (rows, columns) in patches, before merging."""
+    """`Prepared.data` is [height, width, 3], padded. The grid is (rows, columns) in unmerged patches."""
 
     name = "kimi_vl"
     size_settings = ("max_pixels",)
@@ -27,9 +27,7 @@ class KimiVL(Family):
         super().__init__(checkpoint, config)
         settings, vision = self.processor_settings(), checkpoint.config["vision_config"]
         if settings.get("pad_input") is False:
-            raise ConfigError(
-                f"{config.name} crops its images (pad_input is false), and mmpipe only pads them."
-            )
+            raise ConfigError(f"{config.name} crops its images (pad_input is false), and mmpipe only pads them.")
         self.image_mean = tuple(settings.get("image_mean", (0.5,) * 3))
         self.image_std = tuple(settings.get("image_std", (0.5,) * 3))
         self.patch_size: int = vision.get("patch_size", 14)
@@ -52,9 +50,7 @@ class KimiVL(Family):
 
     def layout(self, info: MediaInfo) -> Layout:
         sides = self._scaled(info.height, info.width)
-        merged = [
-            math.ceil(side / (self.patch_size * n)) for side, n in zip(sides, self.merge_shape, strict=True)
-        ]
+        merged = [math.ceil(side / (self.patch_size * n)) for side, n in zip(sides, self.merge_shape, strict=True)]
         grid = tuple(count * n for count, n in zip(merged, self.merge_shape, strict=True))
         token = self.media_tokens["image"]
         return Layout((token,) * math.prod(merged), token, grid)

@@ -41,9 +41,7 @@ class Llama4(Family):
         return {"max_patches": self.max_tiles} if self.config.max_tiles else {}
 
     def layout(self, info: MediaInfo) -> Layout:
-        grid = rows, columns = _canvas(
-            info.height, info.width, self.tile_size, self.max_tiles, self.fill_canvas
-        )
+        grid = rows, columns = _canvas(info.height, info.width, self.tile_size, self.max_tiles, self.fill_canvas)
         if grid not in self._layouts:
             run = "<|patch|>" * self.tile_rows
             line = "<|tile_x_separator|>".join([run] * columns) + "<|tile_y_separator|>"

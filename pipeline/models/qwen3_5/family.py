@@ -31,21 +31,15 @@ class Qwen35(Family):
         self.merge_size: int = vision["spatial_merge_size"]
         self.media_tokens = {"image": checkpoint.config["image_token_id"]}
         # vLLM's CPU kernels for linear attention take nothing else.
-        self.needs_bfloat16_on_cpu = "linear_attention" in self.text_config.get(
-            "layer_types", ["linear_attention"]
-        )
+        self.needs_bfloat16_on_cpu = "linear_attention" in self.text_config.get("layer_types", ["linear_attention"])
 
         size = settings.get("size", {})
         stock_min = settings.get("min_pixels", size.get("shortest_edge", 256 * 256))
         stock_max = settings.get("max_pixels", size.get("longest_edge", DEFAULT_MAX_PIXELS))
-        self.max_pixels: int = config.max_pixels or max(
-            min(stock_max, DEFAULT_MAX_PIXELS), config.min_pixels or 0
-        )
+        self.max_pixels: int = config.max_pixels or max(min(stock_max, DEFAULT_MAX_PIXELS), config.min_pixels or 0)
         self.min_pixels: int = config.min_pixels or min(stock_min, self.max_pixels)
         if self.max_pixels < (least := (self.patch_size * self.merge_size) ** 2):
-            raise ConfigError(
-                f"model.max_pixels must be at least {least}, which is one token of {config.name}."
-            )
+            raise ConfigError(f"model.max_pixels must be at least {least}, which is one token of {config.name}.")
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -57,9 +51,7 @@ class Qwen35(Family):
 
     def sharded_sizes(self) -> list[int]:
         names = ("linear_num_key_heads", "linear_num_value_heads", "moe_intermediate_size")
-        return super().sharded_sizes() + [
-            self.text_config[name] for name in names if name in self.text_config
-        ]
+        return super().sharded_sizes() + [self.text_config[name] for name in names if name in self.text_config]
 
     def layout(self, info: MediaInfo) -> Layout:
         height, width = self._scaled(info.height, info.width)

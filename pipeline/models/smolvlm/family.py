@@ -31,9 +31,7 @@ class SmolVLM(Family):
         self.image_std = tuple(settings.get("image_std", (0.5,) * 3))
         self.resample = pixels.resampling(settings.get("resample", 1))
         self.tile_size: int = settings["max_image_size"]["longest_edge"]
-        self.longest_edge: int | None = (
-            settings["size"]["longest_edge"] if settings.get("do_resize", True) else None
-        )
+        self.longest_edge: int | None = settings["size"]["longest_edge"] if settings.get("do_resize", True) else None
         self.split: bool = settings.get("do_image_splitting", True)
         if config.max_tiles is not None:
             self._limit_tiles(config.max_tiles)

@@ -11,9 +11,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None):
     """A LLaVA, which mmpipe has no tower for. An image is 16 tokens."""
     named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     ids = write_tokenizer(folder, [*named.values(), "<image>"], opening="<s>", **named)
-    text = llama_config(model_type="llama", architectures=["LlamaForCausalLM"], eos_token_id=ids["</s>"]) | (
-        text or {}
-    )
+    text = llama_config(model_type="llama", architectures=["LlamaForCausalLM"], eos_token_id=ids["</s>"]) | (text or {})
     vision = {
         "model_type": "clip_vision_model",
         "hidden_size": 64,

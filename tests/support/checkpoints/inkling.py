@@ -57,9 +57,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, towers=("ima
     weights.random("model.llm.embed.weight", text["vocab_size"], width)
     weights.norm("model.llm.embed_norm", width)
     weights.norm("model.llm.norm", width)
-    weights.linear(
-        "model.llm.unembed", text["vocab_size"], width, gain=2 * text["logits_mup_width_multiplier"]
-    )
+    weights.linear("model.llm.unembed", text["vocab_size"], width, gain=2 * text["logits_mup_width_multiplier"])
     for number in range(text["num_hidden_layers"]):
         local, dense = number in text["local_layer_ids"], number < text["dense_mlp_idx"]
         _layer(weights, f"model.llm.layers.{number}", text, local, dense)

@@ -10,7 +10,8 @@ TEMPLATE = """\
 {%- for turn in messages %}
   {{- '<|im_' + turn.role + '|>' + turn.role + '<|im_middle|>' }}
   {%- for part in ([{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content) %}
-    {{- part.text if part.type == 'text' else '<|media_start|>image<|media_content|><|media_pad|><|media_end|>' }}
+    {%- set image = '<|media_start|>image<|media_content|><|media_pad|><|media_end|>' %}
+    {{- part.text if part.type == 'text' else image }}
   {%- endfor %}
   {{- '<|im_end|>' }}
 {%- endfor %}
@@ -113,9 +114,7 @@ def _write_tiktoken(folder):
     settings = {
         "auto_map": {"AutoTokenizer": ["remote.TinyTokenizer", None]},
         "tokenizer_class": "TinyTokenizer",
-        "added_tokens_decoder": {
-            number: {"content": token, "special": True} for token, number in ids.items()
-        },
+        "added_tokens_decoder": {number: {"content": token, "special": True} for token, number in ids.items()},
         "total_tokens": VOCAB_SIZE,
     }
     write_json(folder / "tokenizer_config.json", settings | NAMED)

@@ -64,9 +64,7 @@ class TinyTokenizer(PreTrainedTokenizer):
         self.model = tiktoken.Encoding(
             "tiny", pat_str=r" ?\w+| ?[^\w\s]+|\s+", mergeable_ranks=ranks, special_tokens=self.special_tokens
         )
-        self.spellings = [
-            self.model.decode_single_token_bytes(n).decode("latin-1") for n in range(total_tokens)
-        ]
+        self.spellings = [self.model.decode_single_token_bytes(n).decode("latin-1") for n in range(total_tokens)]
         super().__init__(added_tokens_decoder=added_tokens_decoder, **settings)
 
     @property

@@ -1,4 +1,4 @@
-from tests.support.checkpoints.parts import Weights, llama_config, write_json, write_tokenizer
+from tests.support.checkpoints.parts import PATTERN, Weights, llama_config, write_json, write_tokenizer
 
 TEMPLATE = """\
 {{- bos_token }}
@@ -24,6 +24,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, experts="fus
     ids = write_tokenizer(
         folder,
         [f"<|{name}|>" for name in SPECIAL],
+        pattern=PATTERN,
         opening="<|begin_of_text|>",
         bos_token="<|begin_of_text|>",
         eos_token="<|eot|>",
@@ -93,9 +94,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, experts="fus
 
     weights = Weights(seed)
     _tower(weights, vision)
-    weights.linear(
-        "multi_modal_projector.linear_1", text["hidden_size"], vision["vision_output_dim"], gain=2.0
-    )
+    weights.linear("multi_modal_projector.linear_1", text["hidden_size"], vision["vision_output_dim"], gain=2.0)
     weights.decoder_ends("language_model.model", "language_model.lm_head", text)
     for number in range(text["num_hidden_layers"]):
         layer = f"language_model.model.layers.{number}"

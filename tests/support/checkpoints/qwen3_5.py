@@ -1,6 +1,6 @@
 import math
 
-from tests.support.checkpoints.parts import Weights, llama_config, write_json, write_tokenizer
+from tests.support.checkpoints.parts import PATTERN, Weights, llama_config, write_json, write_tokenizer
 
 TEMPLATE = """\
 {%- for turn in messages %}
@@ -18,7 +18,6 @@ TEMPLATE = """\
   {{- '<|im_start|>assistant\\n<think>\\n' + ('' if enable_thinking else '\\n</think>\\n\\n') }}
 {%- endif %}"""
 SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
-PATTERN = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, moe=False, experts="fused"):
@@ -71,9 +70,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, moe=False, e
     }
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": [ids["<|im_end|>"], ids["<|endoftext|>"]]})
-    write_json(
-        folder / "preprocessor_config.json", processor | {"image_processor_type": "Qwen2VLImageProcessorFast"}
-    )
+    write_json(folder / "preprocessor_config.json", processor | {"image_processor_type": "Qwen2VLImageProcessorFast"})
     write_json(
         folder / "video_preprocessor_config.json",
         processor | {"video_processor_type": "Qwen3VLVideoProcessor"},
@@ -140,9 +137,7 @@ def _tower(weights, vision):
         weights.linear(f"{block}.mlp.linear_fc2", width, inner, bias=True)
     weights.norm("model.visual.merger.norm", width, bias=True)
     weights.linear("model.visual.merger.linear_fc1", 4 * width, 4 * width, bias=True)
-    weights.linear(
-        "model.visual.merger.linear_fc2", vision["out_hidden_size"], 4 * width, bias=True, gain=1.5
-    )
+    weights.linear("model.visual.merger.linear_fc2", vision["out_hidden_size"], 4 * width, bias=True, gain=1.5)
 
 
 def _layer(weights, layer, kind, text, experts):

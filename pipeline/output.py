@@ -81,7 +81,7 @@ class OutputFormat:
         passed = conform_columns(user_columns(rows), self.columns)
         names = _free_names(passed.column_names, [*table.column_names, *results])
         for field, name, column in zip(passed.schema, names, passed.columns, strict=True):
-            table = table.append_column(field.with_name(name), column)
+            table = table.append_column(pa.field(name, field.type), column)
         for name, column in results.items():
             table = table.append_column(name, column)
         retry = bool(pc.any(pc.struct_field(errors, "transient")).as_py())

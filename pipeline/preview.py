@@ -3,14 +3,13 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from PIL import Image
 
 from pipeline import storage
-from pipeline.errors import RowError
+from pipeline.errors import RowError, ShardError
 from pipeline.job import Job
 from pipeline.media import decode
 from pipeline.prompts import Prompter, last_question
@@ -63,19 +62,24 @@ class PreviewRow:
 
 
 def preview_rows(job: Job, rows: int, decoded: bool = True) -> Iterator[PreviewRow]:
-    """The first `rows` rows, or all of them for 0."""
+    """The first `rows` rows, or all of them for 0. A bad shard raises after the others' rows."""
     remaining = min((count for count in (rows, job.input.limit) if count), default=None)
     prompters = [Prompter(name, task) for name, task in job.tasks.items()]
     columns: dict[str, None] = {}
+    faults: list[ShardError] = []
     for shard in discover(job.input, skip=job.own_folders):
-        for batch in scan_batches(shard, job, limit=remaining):
-            for row in islice(_preview_batch(job, shard, batch, prompters, decoded), remaining):
-                columns.update(dict.fromkeys(row.columns))
-                yield row
-            if remaining is not None:
-                remaining = max(0, remaining - len(batch))
+        try:
+            for batch in scan_batches(shard, job, limit=remaining):
+                for row in _preview_batch(job, shard, batch, prompters, decoded):
+                    columns.update(dict.fromkeys(row.columns))
+                    yield row
+                remaining = remaining and remaining - len(batch)
+        except ShardError as error:
+            faults.append(error)
         if remaining == 0:
             break
+    if faults:
+        raise faults[0]
     for prompter in prompters:
         prompter.check_columns(columns)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from pipeline.errors import ConfigError, RowError
 from pipeline.job import TaskConfig
 from pipeline.records import Message
 from pipeline.schemas import USER_PREFIX
+from pipeline.sources import find_column
 
 _JINJA = ImmutableSandboxedEnvironment(
     undefined=StrictUndefined,
@@ -22,11 +24,17 @@ _JINJA = ImmutableSandboxedEnvironment(
 _WHOLE_ROW = "row"  # reaches columns whose names are not identifiers: {{ row["file name"] }}
 
 
+@lru_cache(256)
+def _bind(variables: frozenset[str], columns: tuple[str, ...]) -> list[tuple[str, str | None]]:
+    """The column behind each variable, if any: `alt_text` also finds `Alt Text`."""
+    return [(name, find_column(name, columns)) for name in sorted(variables)]
+
+
 class _Template:
     def __init__(self, setting: str, source: str) -> None:
         self.setting = setting
         try:
-            self.variables = meta.find_undeclared_variables(_JINJA.parse(source))
+            self.variables = frozenset(meta.find_undeclared_variables(_JINJA.parse(source)))
             self._template = _JINJA.from_string(source)
         except TemplateSyntaxError as error:
             raise ConfigError(f"{setting} is not a valid Jinja template: {error.message}") from None
@@ -36,9 +44,11 @@ class _Template:
         if self._constant is not None:
             return self._constant
         # A null prints as nothing and passes through `default` and `if`.
-        values: dict[str, Any] = {name: ChainableUndefined() for name in self.variables}
-        values[_WHOLE_ROW] = columns
-        values.update((name, value) for name, value in columns.items() if value is not None)
+        values: dict[str, Any] = {_WHOLE_ROW: columns}
+        for name, column in _bind(self.variables, tuple(columns)):
+            if column or name != _WHOLE_ROW:
+                value = columns[column] if column else None
+                values[name] = ChainableUndefined() if value is None else value
         try:
             return self._template.render(values)
         except Exception as error:
@@ -55,16 +65,20 @@ class Prompter:
     def check_columns(self, columns: Iterable[str]) -> None:
         known = list(columns)
         for template in self._templates:
-            for name in sorted(template.variables - {_WHOLE_ROW, *known}):
+            for name, column in _bind(template.variables - {_WHOLE_ROW}, tuple(known)):
+                if column:
+                    continue
                 nearest = get_close_matches(name, known, 1)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"its columns are {known}."
                 raise ConfigError(f"{template.setting} uses the column {name!r}, which the input lacks; {hint}")
 
     def columns_of(self, rows: pa.Table) -> Iterator[dict[str, Any]]:
         """For each scanned row, the user's columns that this task reads."""
-        wanted = {name for template in self._templates for name in template.variables}
+        variables = frozenset(name for template in self._templates for name in template.variables)
         names = [name.removeprefix(USER_PREFIX) for name in rows.schema.names if name.startswith(USER_PREFIX)]
-        values = {name: rows[USER_PREFIX + name].to_pylist() for name in names if wanted & {name, _WHOLE_ROW}}
+        if _WHOLE_ROW not in variables:
+            names = [column for _, column in _bind(variables, tuple(names)) if column]
+        values = {name: rows[USER_PREFIX + name].to_pylist() for name in names}
         for position in range(len(rows)):
             yield {name: column[position] for name, column in values.items()}
 

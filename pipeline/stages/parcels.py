@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -44,6 +45,16 @@ def pack(value: object) -> pa.Table:
 
 def unpack(table: pa.Table) -> list[Any]:
     return [
-        pickle.loads(head.as_buffer(), buffers=[array.as_buffer() for array in arrays.values])
-        for head, arrays in zip(table["head"], table["arrays"], strict=True)
+        pickle.loads(head, buffers=_views(arrays.values))
+        for heads, lists in (batch.columns for batch in table.to_batches())
+        for head, arrays in zip(_views(heads), lists, strict=True)
     ]
+
+
+def _views(values: pa.LargeBinaryArray) -> list[pa.Buffer]:
+    """Arrow's own accessors copy each value."""
+    if not len(values):
+        return []
+    _, offsets, data = values.buffers()
+    bounds = memoryview(offsets).cast("q")[values.offset : values.offset + len(values) + 1]
+    return [data[start:end] for start, end in pairwise(bounds)]

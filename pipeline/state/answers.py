@@ -84,13 +84,12 @@ class AnswerStore:
         found = [ANSWERS.empty_table().select(columns)]
         seen: set[AnswerFile] = set()
         # Compaction writes before it removes, so whatever vanishes meanwhile shows in the next listing.
-        for _ in range(_LISTINGS):
+        for attempt in range(_LISTINGS):
             listed = set(self.files())
-            vanished = seen - listed
             fresh = [file for file in listed - seen if _may_hold(file, prefixes)]
             parts = tables.in_threads(lambda file: self._search(file, wanted, prefixes, columns), fresh)
             found += [part for part in parts if part is not None]
-            if (seen and not vanished and all(part is not None for part in parts)) or not listed:
+            if attempt and seen <= listed and all(part is not None for part in parts):
                 return best_answers(pa.concat_tables(found))
             seen = listed
         raise MmpipeError(f"The answers in {self.uri} keep moving while they are read; run again.")

@@ -17,7 +17,7 @@ _SELECTION = ("limit", "sample", "filter")
 def stored_settings(recipe: Recipe) -> dict[str, Any]:
     source = recipe.job.input
     selection = {name: getattr(source, name) for name in _SELECTION}
-    selection["place"] = hash_values(storage.absolute(source.uri))
+    selection["place"] = hash_values(storage.redact(storage.absolute(source.uri)))
     return json.loads(json.dumps(recipe.settings | {"input": selection}))
 
 

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -28,7 +28,7 @@ class Indexed:
     requests: int
     has_prompts: bool
     damage: str | None
-    retry: bool  # reading it again may give more
+    retry: bool  # some rows could not be read for a passing reason
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,12 @@ class Manifest:
         return manifest
 
     def save(self, state: StateFolder) -> None:
+        entries = [
+            replace(entry, shard=replace(entry.shard, uri=storage.redact(entry.shard.uri)))
+            for entry in self.entries.values()
+        ]
         columns = {
-            name: pa.array([_as_json(getattr(entry, name)) for entry in self.entries.values()], pa.large_string())
+            name: pa.array([_as_json(getattr(entry, name)) for entry in entries], pa.large_string())
             for name in ("shard", "indexed", "published")
         }
         note = {"settings": self.settings, "answers": self.answers}

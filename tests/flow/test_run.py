@@ -22,7 +22,7 @@ def test_copies_are_paid_for_once_and_get_their_own_answers(tmp_path, job, oracl
     sets = [[0], [1], [2], [0, 1], [1, 0], [], [3, 3], [0], [4]]
     (tmp_path / "in").mkdir()
     for shard, format in enumerate(["PNG", "BMP", "TIFF", "WEBP"]):
-        own = sets[shard:] + [[10 + shard]] + sets[:shard]
+        own = [*sets[shard:], [10 + shard], *sets[:shard]]
         images = [[picture(number, format) for number in numbers] for numbers in own]
         titles = [f"title {len(numbers)}" for numbers in own]
         pq.write_table(pa.table({"numbers": own, "images": images, "title": titles}), tmp_path / f"in/{shard}.parquet")

@@ -1,0 +1,63 @@
+import pyarrow as pa
+import pytest
+
+from pipeline import tables
+from pipeline.keys import hash_values
+from pipeline.schemas import ANSWERS
+from pipeline.state.answers import AnswerStore
+
+FAULT = {"code": "timeout", "message": "", "transient": True}
+
+
+def answers(numbers, **values):
+    rows = [{"key": hash_values(number), "text": str(number), "run": "r", "time": 1.0} | values for number in numbers]
+    return pa.Table.from_pylist(rows, ANSWERS)
+
+
+def texts(store, numbers):
+    found = store.look_up(pa.chunked_array([[hash_values(number) for number in numbers]], pa.string()))
+    return sorted(found["text"].to_pylist())
+
+
+@pytest.fixture
+def store(tmp_path):
+    return AnswerStore(str(tmp_path / "answers"))
+
+
+def test_a_key_has_one_answer_the_first_success(store):
+    assert texts(store, [1]) == []
+    store.add(answers([1, 2], text="old error", error=FAULT, time=0.0))
+    store.add(answers([1, 2], text="new error", error=FAULT, time=9.0))
+    store.add(answers([1], text="second", time=3.0))
+    store.add(answers([1], text="first", time=2.0))
+    assert texts(store, [1, 1, 2, 3]) == ["first", "new error"]
+
+
+def test_keys_are_found_across_ranges_and_row_groups(store):
+    for bucket, own in tables.split_by(tables.with_buckets(answers(range(40_000)), 1), "bucket"):
+        store.add(own, "ab", 1, bucket)
+    for wanted in (range(0, 41_000, 7), [5], []):
+        assert texts(store, wanted) == sorted(str(number) for number in wanted if number < 40_000)
+
+
+@pytest.mark.parametrize("listing", ["stale", "torn"])
+def test_another_jobs_compaction_does_not_break_a_read(store, monkeypatch, listing):
+    store.add(answers([1]))
+    store.add(answers([2]))
+    before = store.files()
+    store.add(answers([1, 2]))
+    store.remove(before)
+    # A torn listing passed the new name too early, and reached the old ones too late.
+    listings = iter([before if listing == "stale" else []])
+    files = AnswerStore.files
+    monkeypatch.setattr(AnswerStore, "files", lambda self: next(listings, files(self)))
+    assert texts(store, [1, 2]) == ["1", "2"]
+
+
+def test_compaction_leaves_a_large_set_alone(store):
+    store.add(answers(range(1000)))
+    for number in range(15):
+        store.add(answers([1000 + number]))
+    assert store.to_compact() == []
+    store.add(answers([2000]))
+    assert [file.rows for file in store.to_compact()] == [1] * 16

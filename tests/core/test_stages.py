@@ -1,0 +1,132 @@
+"""Stages as plain classes, with no Ray."""
+
+import asyncio
+import json
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import tables
+from pipeline.jobfile import load_job
+from pipeline.recipe import Recipe
+from pipeline.records import Prompt
+from pipeline.sources import discover
+from pipeline.stages.choices import choice_probabilities
+from pipeline.stages.encode import Encoder
+from pipeline.stages.group import MAX_PROMPTS, Grouper
+from pipeline.stages.index import Indexer
+from pipeline.stages.load import Fetcher, Preparer
+from pipeline.stages.parcels import Parcel, pack, unpack
+from pipeline.state.census import count_distinct
+from pipeline.state.folder import StateFolder
+from tests.support.jobs import picture, stand_in_job, write_shard
+
+
+@pytest.fixture
+def index(tmp_path, cheap_model):
+    def index(settings=None):
+        recipe = Recipe.resolve(load_job(stand_in_job(tmp_path, cheap_model), settings or {}))
+        state = StateFolder(str(tmp_path / "out"))
+        shards = discover(recipe.job.input)
+        indexed = [Indexer(recipe, state)(shard)[1] for shard in shards]
+        requests = pa.concat_tables(tables.read_table(state.index_file(part.requests_id)) for part in indexed)
+        return SimpleNamespace(recipe=recipe, state=state, shards=shards, indexed=indexed, requests=requests)
+
+    return index
+
+
+def group(plan, folder):
+    grouper = Grouper(plan.recipe, plan.state, "run", 1, str(folder))
+    requests = pa.concat_tables(grouper.read((at, part.requests_id)) for at, part in enumerate(plan.indexed))
+    return grouper.gather(grouper.make_items(grouper.drop_answered(requests)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "same"),
+    [
+        ({"tasks.caption.prompt": "Describe it!"}, False),
+        ({"tasks.caption.system": "Be brief."}, False),
+        ({"tasks.caption.max_tokens": 9}, False),
+        ({"tasks.caption.stop": ["."]}, False),
+        ({"tasks.caption.temperature": 0.5}, False),
+        ({"tasks.caption.choices": ["a", "b"]}, False),
+        ({"model.dtype": "bfloat16"}, False),
+        ({"engine.args.quantization": "fp8"}, False),
+        ({"tasks": {"renamed": {"prompt": "Describe it."}}}, True),
+        ({"tasks.caption.seed": 3}, True),
+        ({"engine.replicas": 3, "engine.backend": "transformers", "encoder.mode": "pool"}, True),
+        ({"engine.args.max_num_seqs": 3}, True),
+    ],
+)
+def test_a_key_follows_what_changes_the_answer_and_nothing_else(tmp_path, index, settings, same):
+    write_shard(tmp_path / "in/a.parquet", [1])
+    base = {"tasks.caption.max_tokens": 256}
+    assert index(base).requests["key"].equals(index(base | settings).requests["key"]) == same
+
+
+def test_an_answer_is_cut_to_the_room_that_the_context_leaves(tmp_path, index):
+    write_shard(tmp_path / "in/a.parquet", [1])
+    [length] = index().requests["prompt_tokens"].to_pylist()
+    [fits] = index({"engine.context_length": length + 3}).requests.to_pylist()
+    assert json.loads(fits["sampling"]) == {"max_tokens": 3}
+    [full] = index({"engine.context_length": length}).requests.to_pylist()
+    assert full["key"] is None and f"takes {length} tokens" in full["error"]["message"]
+
+
+def test_the_first_copy_owns_an_item_and_large_items_are_split(tmp_path, index):
+    write_shard(tmp_path / "in/a.parquet", [1, 2], text=["x", "x"])
+    count = MAX_PROMPTS + 5
+    write_shard(tmp_path / "in/b.parquet", [1] + [3] * count, text=["y", *map(str, range(count))])
+    first, second = group(index({"tasks.caption.prompt": "{{ text }}"}), tmp_path / "work")
+    assert [len(item) for item in tables.read_table(first.uri)["requests"]] == [2, 1]
+    assert [len(item) for item in tables.read_table(second.uri)["requests"]] == [MAX_PROMPTS, 5]
+
+
+@pytest.mark.parametrize(("cache_mib", "encoded"), [(128, 3), (0, 4)])
+def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib, encoded):
+    (tmp_path / "in").mkdir()
+    images = [[picture(1), picture(2)], [picture(2), picture(3)]]
+    pq.write_table(pa.table({"images": images}), tmp_path / "in/a.parquet")
+    plan = index({"encoder.cache_mib": cache_mib})
+    [work] = group(plan, tmp_path / "work")
+    encoder = Encoder(plan.recipe, "cpu")
+    try:
+        fetched = Fetcher(plan.recipe, plan.state, 1)((plan.shards[0], work.uri))
+        first, second = (encoder(Preparer(plan.recipe, True)(parcel)) for parcel in fetched)
+    finally:
+        encoder.close()
+    assert (first.counts + second.counts)["media_encoded"] == encoded
+    np.testing.assert_allclose(first.items[0].media[1], second.items[0].media[0], atol=1e-4)
+
+
+def test_the_census_is_exact_when_small_and_close_when_large(tmp_path, index):
+    write_shard(tmp_path / "in/a.parquet", list(range(600)))
+    write_shard(tmp_path / "in/b.parquet", list(range(400, 1000)))
+    plan = index()
+    for shards, distinct in ((plan.indexed[:1], 600), (plan.indexed, 1000), (plan.indexed[1:], 600)):
+        assert count_distinct(plan.state, shards) == {"media_unique": distinct, "requests_unique": distinct}
+    assert count_distinct(plan.state, plan.indexed, kept=400)["media_unique"] == pytest.approx(1000, rel=0.2)
+
+
+def test_a_choice_is_weighed_over_all_its_tokens():
+    likelihood = {(9, 5): {1: 0.6, 2: 0.3}, (9, 5, 1): {3: 0.1, 4: 0.2}}
+
+    async def score(prompt, candidates):
+        return [math.log(likelihood[prompt.token_ids][token]) for token in candidates]
+
+    choices = [(5, 1, 3), (5, 2), (5, 1, 4)]
+    shares = asyncio.run(choice_probabilities(SimpleNamespace(score=score), Prompt((9,)), choices))
+    assert shares == pytest.approx([0.06 / 0.48, 0.3 / 0.48, 0.12 / 0.48])
+
+
+def test_arrays_arrive_whole_and_without_a_copy():
+    arrays = [np.arange(6, dtype=np.uint16).reshape(2, 3), np.zeros((0, 3), np.uint8), np.eye(3)[:, ::2]]
+    block = pack(arrays)
+    [received] = unpack(block)
+    assert all(np.array_equal(*pair) for pair in zip(arrays, received, strict=True))
+    assert received[0].ctypes.data == block["arrays"][0].values.buffers()[2].address
+    assert unpack(pack(Parcel())) == [Parcel()]

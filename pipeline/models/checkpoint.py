@@ -56,7 +56,7 @@ class Checkpoint:
             files = sorted({file for tensor, file in index.items() if tensor.startswith(starts)})
         else:
             files = self._weight_files()
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for path in self._fetch(files):
             try:
                 with safe_open(path, "pt") as file:

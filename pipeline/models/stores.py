@@ -109,7 +109,7 @@ class HubStore(Store):
 class BucketStore(Store):
     def __init__(self, uri: str) -> None:
         self.location = storage.absolute(uri)
-        entries = storage.walk(self.location, lambda name: True, depth=1)
+        entries = storage.walk(self.location, lambda name: "/" not in name)
         self.names = _wanted(entries)
         self._versions = {name: entries[name].version for name in self.names}
         self.identity = hash_values(self._versions)

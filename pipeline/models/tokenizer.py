@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 class Tokenizer(ABC):
+    size: int
     markers: dict[str, int]
     opening: tuple[int, ...] = ()  # what the tokenizer puts before every text
 
@@ -57,6 +58,7 @@ class JsonTokenizer(Tokenizer):
         for _, token in sorted(declared.items(), key=lambda item: int(item[0])):
             if full.token_to_id(token["content"]) is None:
                 full.add_tokens([tokenizers.AddedToken(**token)])
+        self.size = full.get_vocab_size()
         self.markers = _markers(full.get_added_tokens_decoder())
         sample = full.encode("a")
         self.opening = tuple(sample.ids[: sample.special_tokens_mask.index(0)])
@@ -95,6 +97,7 @@ class CodeTokenizer(Tokenizer):
             )
         except Exception as error:  # the checkpoint's own code may raise anything
             raise ConfigError(f"The tokenizer of {checkpoint.name} cannot be loaded: {error}") from error
+        self.size = len(self._inner)
         self.markers = _markers(self._inner.added_tokens_decoder)
         # Tiktoken wrappers hold reserved tokens that transformers is never told of.
         self.markers |= getattr(self._inner, "special_tokens", {})

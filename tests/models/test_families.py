@@ -32,6 +32,14 @@ def test_the_fallback_names_the_mode_that_can_run_it(family):
         family("generic").prepare(noise(9, 9), sized(9, 9))
 
 
+def test_the_fallback_takes_a_config_that_leaves_sizes_to_defaults(tiny, tmp_path):
+    folder = shutil.copytree(tiny("generic"), tmp_path / "model")
+    edit_json(folder / "config.json", lambda config: config.update(text_config={"model_type": "llama"}))
+    family = load(folder)
+    family.check_parallel(2, 2)
+    assert (family.vocab_size, family.context_length, family.hidden_size) == (512, 8192, 4096)
+
+
 @pytest.mark.parametrize("model_type", ["llava", "idefics3"])
 def test_an_entry_point_adds_or_replaces_a_family(tiny, tmp_path, monkeypatch, model_type):
     module = f"outside_{model_type}"

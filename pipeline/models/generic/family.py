@@ -59,7 +59,7 @@ class Generic(Family):
 
     @property
     def vocab_size(self) -> int:
-        return self.text_config.get("vocab_size") or self.checkpoint.config["vocab_size"]
+        return self.text_config.get("vocab_size") or self.tokenizer.size
 
     def layout(self, info: MediaInfo) -> Layout:
         """The bare placeholder: only the engine knows how long it becomes."""

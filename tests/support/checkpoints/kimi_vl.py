@@ -141,18 +141,12 @@ def _layer(weights, layer, text, dense):
 
 
 def _tower(weights, vision, output):
-    width, inner, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    width, patch = vision["hidden_size"], vision["patch_size"]
     table = vision["init_pos_emb_height"], vision["init_pos_emb_width"], width
     weights.linear("vision_tower.patch_embed.proj", width, 3, patch, patch, bias=True)
     weights.random("vision_tower.patch_embed.pos_emb.weight", *table, std=0.3)
-    for number in range(vision["num_hidden_layers"]):
-        block = f"vision_tower.encoder.blocks.{number}"
-        weights.norm(f"{block}.norm0", width, bias=True)
-        weights.norm(f"{block}.norm1", width, bias=True)
-        weights.linear(f"{block}.wqkv", 3 * width, width, bias=True)
-        weights.linear(f"{block}.wo", width, width, bias=True)
-        weights.linear(f"{block}.mlp.fc0", inner, width, bias=True)
-        weights.linear(f"{block}.mlp.fc1", width, inner, bias=True)
+    parts = ("norm0", "norm1", "wqkv", "wo", "mlp.fc0", "mlp.fc1")
+    weights.fused_layers("vision_tower.encoder.blocks", vision["num_hidden_layers"], vision, parts)
     weights.norm("vision_tower.encoder.final_layernorm", width, bias=True)
     weights.norm("multi_modal_projector.pre_norm", width, bias=True)
     weights.linear("multi_modal_projector.linear_1", 4 * width, 4 * width, bias=True)

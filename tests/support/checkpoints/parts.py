@@ -117,6 +117,16 @@ class Weights(dict):
             self.attention(f"{layer}.self_attn", text)
             self.gated_mlp(f"{layer}.mlp", text["hidden_size"], text["intermediate_size"])
 
+    def fused_layers(self, name, count, vision, parts):
+        """Tower layers with one matrix for queries, keys and values. `parts` names two norms and four matrices."""
+        width, inner = vision["hidden_size"], vision["intermediate_size"]
+        shapes = (3 * width, width), (width, width), (inner, width), (width, inner)
+        for number in range(count):
+            for part in parts[:2]:
+                self.norm(f"{name}.{number}.{part}", width, bias=True)
+            for part, shape in zip(parts[2:], shapes, strict=True):
+                self.linear(f"{name}.{number}.{part}", *shape, bias=True)
+
     def clip_layers(self, name, vision):
         width = vision["hidden_size"]
         for number in range(vision["num_hidden_layers"]):

@@ -124,17 +124,11 @@ def _text_config(model_type, ids, dtype):
 
 
 def _tower(weights, vision):
-    width, patch, inner = vision["hidden_size"], vision["patch_size"], vision["intermediate_size"]
+    width, patch = vision["hidden_size"], vision["patch_size"]
     weights.linear("model.visual.patch_embed.proj", width, 3, 2, patch, patch, bias=True)
     weights.random("model.visual.pos_embed.weight", vision["num_position_embeddings"], width, std=0.3)
-    for number in range(vision["depth"]):
-        block = f"model.visual.blocks.{number}"
-        weights.norm(f"{block}.norm1", width, bias=True)
-        weights.norm(f"{block}.norm2", width, bias=True)
-        weights.linear(f"{block}.attn.qkv", 3 * width, width, bias=True)
-        weights.linear(f"{block}.attn.proj", width, width, bias=True)
-        weights.linear(f"{block}.mlp.linear_fc1", inner, width, bias=True)
-        weights.linear(f"{block}.mlp.linear_fc2", width, inner, bias=True)
+    parts = ("norm1", "norm2", "attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
+    weights.fused_layers("model.visual.blocks", vision["depth"], vision, parts)
     weights.norm("model.visual.merger.norm", width, bias=True)
     weights.linear("model.visual.merger.linear_fc1", 4 * width, 4 * width, bias=True)
     weights.linear("model.visual.merger.linear_fc2", vision["out_hidden_size"], 4 * width, bias=True, gain=1.5)

@@ -9,7 +9,7 @@ TEMPLATE = (
 CLASSES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
-def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="idefics3", cheap=False):
+def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="idefics3", cheap=False, scale_factor=2):
     """Up to 4 x 4 tiles of 64 pixels and 4 rows. `cheap` is one tile of 32 pixels, one row, one layer."""
     tile, longest_edge = (32, 32) if cheap else (64, 256)
     small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
@@ -36,7 +36,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="
         "model_type": model_type,
         "image_token_id": ids["<image>"],
         "pad_token_id": ids["<|im_end|>"],
-        "scale_factor": 2,
+        "scale_factor": scale_factor,
         "tie_word_embeddings": False,
         "torch_dtype": dtype,
         "text_config": text,
@@ -50,7 +50,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,
         "max_image_size": {"longest_edge": vision["image_size"]},
-        "size": {"longest_edge": longest_edge},
+        "size": {"longest_edge": max(longest_edge, vision["image_size"])},
         "resample": 1,
     }
     write_json(folder / "config.json", config)
@@ -58,7 +58,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="
     write_json(folder / "preprocessor_config.json", image_processor)
     write_json(
         folder / "processor_config.json",
-        {"image_seq_len": side**2 // 4, "processor_class": f"{name}Processor"},
+        {"image_seq_len": (side // scale_factor) ** 2, "processor_class": f"{name}Processor"},
     )
     write_json(folder / "chat_template.json", {"chat_template": TEMPLATE})
 
@@ -67,6 +67,6 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, model_type="
     weights.random("model.vision_model.embeddings.position_embedding.weight", side**2, width, std=0.3)
     weights.clip_layers("model.vision_model.encoder.layers", vision)
     weights.norm("model.vision_model.post_layernorm", width, bias=True)
-    weights.linear("model.connector.modality_projection.proj", text["hidden_size"], width * 4)
+    weights.linear("model.connector.modality_projection.proj", text["hidden_size"], width * scale_factor**2)
     weights.llama("model.text_model", "lm_head", text)
     weights.save(folder, dtype)

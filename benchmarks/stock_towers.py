@@ -158,9 +158,7 @@ class KimiVL(Stock):
         views = super().stored()
         for name in [name for name in views if "q_proj" in name]:
             q, k, v = (views.pop(name.replace("q_proj", f"{part}_proj"))[0][0] for part in "qkv")
-            paired = [
-                x.unflatten(0, (self.vision.num_attention_heads, 2, -1)).transpose(1, 2) for x in (q, k)
-            ]
+            paired = [x.unflatten(0, (self.vision.num_attention_heads, 2, -1)).transpose(1, 2) for x in (q, k)]
             views[name.replace("attn.q_proj", "wqkv")] = [*paired, v], torch.Size([3 * len(v), *v.shape[1:]])
         return views
 

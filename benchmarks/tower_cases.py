@@ -30,9 +30,9 @@ class Case:
     def items(self, count: int, seed: int, sides: tuple[int, int] = (256, 768)) -> list[Prepared]:
         """Single tiles, or images with sides in the range, or clips of 2 to 30 seconds."""
         random = np.random.default_rng(seed)
-        return [self._item(random, *random.integers(*sides, 2, endpoint=True).tolist()) for _ in range(count)]
+        return [self.item(random, *random.integers(*sides, 2, endpoint=True).tolist()) for _ in range(count)]
 
-    def _item(self, random: np.random.Generator, height: int, width: int) -> Prepared:
+    def item(self, random: np.random.Generator, height: int, width: int) -> Prepared:
         def pixels(*shape: int) -> np.ndarray:
             return random.integers(0, 256, (*shape, 3), dtype=np.uint8)
 
@@ -40,9 +40,7 @@ class Case:
         patch = vision["patch_size"]
         if self.kind == "audio":
             audio, frames = self.config["audio_config"], int(random.integers(40, 600))
-            levels = random.integers(
-                0, audio["mel_vocab_size"], (frames, audio["n_mel_bins"]), dtype=np.uint8
-            )
+            levels = random.integers(0, audio["mel_vocab_size"], (frames, audio["n_mel_bins"]), dtype=np.uint8)
             return Prepared("audio", levels, (frames,), frames)
         if self.family == "inkling":
             rows, columns = -(-height // patch), width // patch + 1
@@ -95,9 +93,7 @@ CASES = {
     "qwen3_5-large": Case("qwen3_5", qwen(4096, 27, 1152, 16, 4304), 0.60),
     "kimi_vl": Case("kimi_vl", config(2048, vit(27, 1152, 16, 4304, 14)), 0.60),
     "smolvlm": Case("smolvlm", config(576, vit(12, 768, 12, 3072, 16, image_size=512), scale_factor=4), 0.60),
-    "llama4": Case(
-        "llama4", config(5120, vit(34, 1408, 16, 5632, 14, image_size=336, vision_output_dim=4096)), 0.72
-    ),
+    "llama4": Case("llama4", config(5120, vit(34, 1408, 16, 5632, 14, image_size=336, vision_output_dim=4096)), 0.72),
     "inkling-image": Case("inkling", inkling(6144)),
     "inkling-audio": Case("inkling", inkling(6144), kind="audio"),
 }

@@ -11,9 +11,7 @@ ADAPTER = {"projector_input_dim": 48, "projector_output_dim": 48, "vision_output
 TABLE = {"init_pos_emb_height": 6, "init_pos_emb_width": 6}
 TINY = {
     "smolvlm": Case("smolvlm", config(40, vit(2, 64, 2, 96, 16, image_size=128), scale_factor=4)),
-    "smolvlm-with-a-margin": Case(
-        "smolvlm", config(40, vit(2, 64, 2, 96, 14, image_size=90), scale_factor=3)
-    ),
+    "smolvlm-with-a-margin": Case("smolvlm", config(40, vit(2, 64, 2, 96, 14, image_size=90), scale_factor=3)),
     "qwen3_5": Case("qwen3_5", qwen(40, 2, 144, 2, 104)),
     "kimi_vl": Case("kimi_vl", config(40, vit(2, 144, 2, 104, 14, **TABLE))),
     "llama4": Case("llama4", config(40, vit(2, 176, 2, 704, 14, image_size=84, **ADAPTER))),

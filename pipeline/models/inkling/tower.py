@@ -50,12 +50,9 @@ class ImageEncoder:
         self.first = PatchEmbedding(kernel, None, family.image_mean, family.image_std)
         self.later = [Linear(matrix, None) for matrix in matrices[1:]]
         self.norms = [
-            weights.take(f"{VISUAL}layers.norm_{index}.weight", scale.width)
-            for index, scale in enumerate(scales[1:-1])
+            weights.take(f"{VISUAL}layers.norm_{index}.weight", scale.width) for index, scale in enumerate(scales[1:-1])
         ]
-        self.final_norm = _final_norm(
-            weights, VISUAL, config.get("use_vision_norm", True), family.hidden_size
-        )
+        self.final_norm = _final_norm(weights, VISUAL, config.get("use_vision_norm", True), family.hidden_size)
 
     def __call__(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
         x = self.first(self._nest(self._cut(data, items)))
@@ -84,15 +81,14 @@ class ImageEncoder:
 class AudioEncoder:
     def __init__(self, family: Family, weights: Weights, config: dict[str, Any]) -> None:
         bands, levels = config["n_mel_bins"], config["mel_vocab_size"]
-        shape = bands * levels, family.hidden_size
-        self.table = weights.take(AUDIO + "encoder.weight", *shape, dtype=torch.float32)
-        self.band_starts = torch.arange(bands, device=weights.device) * levels
+        self.table = weights.take(AUDIO + "encoder.weight", bands * levels, family.hidden_size)
+        self.levels = torch.arange(levels, device=weights.device)
         self.final_norm = _final_norm(weights, AUDIO, config.get("use_audio_norm", True), family.hidden_size)
-        self.dtype = weights.dtype
 
     def __call__(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
-        cells = data.view(-1, len(self.band_starts)) + self.band_starts
-        return _rms_norm(F.embedding_bag(cells, self.table, mode="sum").to(self.dtype), self.final_norm)
+        """With so few levels, a matmul sums each band's row faster than look-ups do."""
+        chosen = (data[:, None] == self.levels).view(-1, len(self.table))
+        return _rms_norm(chosen.to(self.table.dtype) @ self.table, self.final_norm)
 
 
 class InklingTower(Tower):

@@ -55,8 +55,9 @@ class KimiVLTower(Tower):
             family.image_mean,
             family.image_std,
         )
-        table = config.get("init_pos_emb_height", 64), config.get("init_pos_emb_width", 64), shape.width
-        self.positions = weights.take(VISION + "patch_embed.pos_emb.weight", *table, dtype=torch.float32)
+        self.table = config.get("init_pos_emb_height", 64), config.get("init_pos_emb_width", 64)
+        positions = weights.take(VISION + "patch_embed.pos_emb.weight", *self.table, shape.width)
+        self.positions = positions.flatten(0, 1)
         self.frequencies = rotary_frequencies(shape.head_size, 10_000.0, self.device)
         self.transformer = Transformer(weights, NAMES, shape)
         self.merged = shape.width * self.merge**2
@@ -69,7 +70,8 @@ class KimiVLTower(Tower):
 
     def encode(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
         grids = Grids([item.grid for item in items], self.merge, self.device)
-        x = self.patches(grids.cut(data, self.patches.side)).add_(grids.bicubic(self.positions))
+        x = self.patches(grids.cut(data, self.patches.side))
+        self.transformer.ops.add_blend(x, self.positions, *grids.bicubic(*self.table))
         angles = grids.place.flip(1)[:, None] * self.frequencies[:, None]  # column and row pairs alternate
         x = self.transformer(x, grids.lengths, turns_of(angles.flatten(1)))
         x = self.transformer.ops.norm(x, self.projector_norm)

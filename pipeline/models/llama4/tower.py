@@ -51,9 +51,7 @@ class Llama4Tower(Tower):
         self.length = self.side**2 + 1  # the class token comes last
         self.merge = round(1 / config.get("pixel_shuffle_ratio", 0.5))
         kernel = weights.take(VISION + "patch_embedding.linear.weight", shape.width, 3 * patch**2)
-        self.patches = PatchEmbedding(
-            kernel.view(-1, 3, patch, patch), None, family.image_mean, family.image_std
-        )
+        self.patches = PatchEmbedding(kernel.view(-1, 3, patch, patch), None, family.image_mean, family.image_std)
         self.class_token = weights.take(VISION + "class_embedding", shape.width)
         self.positions = weights.take(VISION + "positional_embedding_vlm", self.length, shape.width)
         theta = (config.get("rope_parameters") or config).get("rope_theta", 10_000.0)

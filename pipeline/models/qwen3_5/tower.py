@@ -54,8 +54,8 @@ class Qwen35Tower(Tower):
             family.image_std,
         )
         count = config.get("num_position_embeddings", 2304)
-        positions = weights.take(VISUAL + "pos_embed.weight", count, shape.width, dtype=torch.float32)
-        self.positions = positions.unflatten(0, (round(count**0.5), -1))
+        self.positions = weights.take(VISUAL + "pos_embed.weight", count, shape.width)
+        self.table_side = round(count**0.5)
         theta = (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
         self.frequencies = rotary_frequencies(shape.head_size, theta, self.device)
         self.transformer = Transformer(weights, NAMES, shape)
@@ -68,7 +68,8 @@ class Qwen35Tower(Tower):
 
     def encode(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
         grids = Grids([item.grid[1:] for item in items], self.merge, self.device)
-        x = self.patches(grids.cut(data, self.patches.side)).add_(grids.bilinear(self.positions))
+        x = self.patches(grids.cut(data, self.patches.side))
+        self.transformer.ops.add_blend(x, self.positions, *grids.bilinear(self.table_side, self.table_side))
         angles = grids.place[:, :, None] * self.frequencies  # all the row's pairs, then the column's
         x = self.transformer(x, grids.lengths, turns_of(angles.flatten(1)))
         return self.merger_out(torch.nn.functional.gelu(self.merger_in(x.view(-1, self.merged))))

@@ -54,9 +54,7 @@ class SmolVLMTower(Tower):
             family.image_mean,
             family.image_std,
         )
-        self.positions = weights.take(
-            VISION + "embeddings.position_embedding.weight", self.side**2, shape.width
-        )
+        self.positions = weights.take(VISION + "embeddings.position_embedding.weight", self.side**2, shape.width)
         self.transformer = Transformer(weights, NAMES, shape)
         self.projection = weights.linear(
             CONNECTOR + "modality_projection.proj",

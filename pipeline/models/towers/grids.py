@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from pipeline.models.towers.base import upload
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+
+Blend = tuple[torch.Tensor, torch.Tensor]  # the picks and shares that `Ops.add_blend` takes
 
 CUBIC_SHARPNESS = -0.75  # the constant of torch's bicubic interpolation
 
@@ -37,24 +38,26 @@ class Grids:
         """The bytes of the [height, width, 3] images to [patches, side, side * 3]."""
         across = self.size[:, 1:]
         top_line = (self.start[:, None] + self.place[:, :1] * across) * side + self.place[:, 1:]
-        return data.view(-1, side * 3)[top_line + torch.arange(side, device=data.device) * across]
+        lines = top_line + torch.arange(side, device=data.device) * across
+        # With one index, torch would spend a whole block of GPU threads on each short line.
+        return data.view(-1, side * 3)[lines[..., None], torch.arange(side * 3, device=data.device)]
 
-    def bilinear(self, table: torch.Tensor) -> torch.Tensor:
-        """A [height, width, n] table stretched over each image, corner on corner, as [patches, n]."""
-        steps = (self.size - 1).clamp(min=1)
-        source = torch.stack([self.place[:, i] * (table.shape[i] - 1) for i in (0, 1)], dim=1) / steps
-        taps = source.floor()[..., None] + torch.arange(2, device=table.device)
-        return _blend(table, taps, 1 - (source[..., None] - taps).abs())
+    def bilinear(self, height: int, width: int) -> Blend:
+        """Stretches a table of that many rows and columns over each image, corner on corner."""
+        scaled = torch.stack([self.place[:, 0] * (height - 1), self.place[:, 1] * (width - 1)], dim=1)
+        source = scaled / (self.size - 1).clamp(min=1)
+        taps = source.floor()[..., None] + torch.arange(2, device=source.device)
+        return _blend(height, width, taps, 1 - (source[..., None] - taps).abs())
 
-    def bicubic(self, table: torch.Tensor) -> torch.Tensor:
-        """A [height, width, n] table stretched over each image, edge on edge, as [patches, n]."""
-        centres = torch.stack([(self.place[:, i] + 0.5) * table.shape[i] for i in (0, 1)], dim=1)
-        source = centres / self.size - 0.5
-        taps = source.floor()[..., None] + torch.arange(-1, 3, device=table.device)
+    def bicubic(self, height: int, width: int) -> Blend:
+        """Stretches a table of that many rows and columns over each image, edge on edge."""
+        centres = self.place + 0.5
+        source = torch.stack([centres[:, 0] * height, centres[:, 1] * width], dim=1) / self.size - 0.5
+        taps = source.floor()[..., None] + torch.arange(-1, 3, device=source.device)
         distance = (source[..., None] - taps).abs()
         near = 1 + distance**2 * ((CUBIC_SHARPNESS + 2) * distance - CUBIC_SHARPNESS - 3)
         far = CUBIC_SHARPNESS * (distance - 1) * (distance - 2) ** 2
-        return _blend(table, taps, torch.where(distance <= 1, near, far))
+        return _blend(height, width, taps, torch.where(distance <= 1, near, far))
 
 
 def rotary_frequencies(head_size: int, theta: float, device: torch.device) -> torch.Tensor:
@@ -66,10 +69,8 @@ def turns_of(angles: torch.Tensor) -> torch.Tensor:
     return torch.view_as_complex(torch.stack([angles.cos(), angles.sin()], dim=-1))
 
 
-def _blend(table: torch.Tensor, taps: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+def _blend(height: int, width: int, taps: torch.Tensor, shares: torch.Tensor) -> Blend:
     """`taps` and `shares` are [patches, 2, k]: the table's rows and columns to mix, and by how much."""
-    height, width, _ = table.shape
     rows, columns = taps[:, 0].long().clamp(0, height - 1), taps[:, 1].long().clamp(0, width - 1)
-    cells = (rows[:, :, None] * width + columns[:, None]).flatten(1)
-    mix = (shares[:, 0, :, None] * shares[:, 1, None]).flatten(1)
-    return F.embedding_bag(cells, table.flatten(0, 1), per_sample_weights=mix, mode="sum")
+    picks = rows[:, :, None] * width + columns[:, None]
+    return picks.flatten(1), (shares[:, 0, :, None] * shares[:, 1, None]).flatten(1)

@@ -17,12 +17,13 @@ Gelu = Literal["none", "tanh"]  # torch's names for the exact and the approximat
 class Ops:
     name = "plain"
 
-    def norm(self, x: torch.Tensor, norm: LayerNorm, offset: torch.Tensor | None = None) -> torch.Tensor:
-        """The layer norm of x + offset, for x [tokens, width] and a float32 offset [width]."""
-        if offset is None:
-            return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-        wide = F.layer_norm(x + offset, x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps)
+    def norm(self, x: torch.Tensor, norm: LayerNorm) -> torch.Tensor:
+        wide = F.layer_norm(x + norm.offset, x.shape[1:], norm.weight.float(), norm.bias.float(), norm.eps)
         return wide.to(x.dtype)
+
+    def add_blend(self, x: torch.Tensor, table: torch.Tensor, picks: torch.Tensor, shares: torch.Tensor) -> None:
+        """Add to each row of x the table's rows `picks`, weighted by `shares`. Both are [tokens, taps]."""
+        x += F.embedding_bag(picks, table.float(), per_sample_weights=shares, mode="sum")
 
     def linear_gelu(self, x: torch.Tensor, linear: Linear, form: Gelu) -> torch.Tensor:
         return torch.ops.aten.gelu_(linear(x), approximate=form)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -15,13 +14,12 @@ if TYPE_CHECKING:
 
     import torch
 
-QUERY_BLOCK = 128
-
 
 class Packing:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths = lengths
         self.device = device
+        self._blocks: dict[int, torch.Tensor] = {}
 
     def runs(self) -> Iterator[tuple[slice, int]]:
         """The tokens of each run of equally long sequences, and that length."""
@@ -42,16 +40,17 @@ class Packing:
             part.append(length)
         yield slice(start, start + sum(part)), Packing(part, self.device)
 
-    @cached_property
-    def query_blocks(self) -> torch.Tensor:
+    def blocks(self, size: int) -> torch.Tensor:
         """[blocks, 3] int32: the sequence's first token, its length, and the block's place in it.
 
         Long sequences come first, so that the GPU's last wave of blocks is a short one.
         """
-        starts = np.cumsum(self.lengths) - self.lengths
-        blocks = [
-            (start, length, offset)
-            for length, start in sorted(zip(self.lengths, starts.tolist(), strict=True), reverse=True)
-            for offset in range(0, length, QUERY_BLOCK)
-        ]
-        return upload(np.array(blocks, dtype=np.int32), self.device)
+        if size not in self._blocks:
+            starts = (np.cumsum(self.lengths) - self.lengths).tolist()
+            blocks = [
+                (start, length, offset)
+                for length, start in sorted(zip(self.lengths, starts, strict=True), reverse=True)
+                for offset in range(0, length, size)
+            ]
+            self._blocks[size] = upload(np.array(blocks, dtype=np.int32), self.device)
+        return self._blocks[size]

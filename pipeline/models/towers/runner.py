@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 CPU_BATCH_TOKENS = 2048  # a CPU gains nothing from more, and answers would only come later
 LINGER_SECONDS = 0.003  # how long the oldest item waits for a batch to fill
+RECOVERY_SECONDS = 60.0  # after running out of memory, how long until batches may grow again
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class TowerRunner:
         place = _claim_gpu(gpu_memory) if on_gpu else torch.device("cpu")
         self.tower = family.load_tower(place, getattr(torch, dtype))
         self.batch_tokens = batch_tokens or (self.tower.gpu_batch_tokens if on_gpu else CPU_BATCH_TOKENS)
+        self._most_tokens = self.batch_tokens
+        self._resized = time.monotonic()
         self.encoded = 0
         self.busy_seconds = 0.0
         self._lane = GpuLane(self.tower) if on_gpu else CpuLane(self.tower)
@@ -92,6 +95,8 @@ class TowerRunner:
     def _start_batches(self) -> None:
         with torch.inference_mode():
             while True:
+                if time.monotonic() - self._resized > RECOVERY_SECONDS:  # a neighbour on the card may have let go
+                    self._resize(min(2 * self.batch_tokens, self._most_tokens))
                 with self._room:  # choose the batch as late as possible, when it is fullest
                     batch = self._next_batch()
                 if batch is None:
@@ -147,10 +152,13 @@ class TowerRunner:
             )
             _fail(batch, RowError("encoder_out_of_memory", message, transient=True))
             return
-        self.batch_tokens = min(self.batch_tokens, max(tokens // 2, 1))
+        self._resize(min(self.batch_tokens, tokens // 2))
         log.warning("The encoder ran out of memory; its batches now hold %d tokens.", self.batch_tokens)
         self._start(batch[: len(batch) // 2])
         self._start(batch[len(batch) // 2 :])
+
+    def _resize(self, tokens: int) -> None:
+        self.batch_tokens, self._resized = tokens, time.monotonic()
 
     def _deliver_batches(self) -> None:
         while started := self._started.get():

@@ -10,7 +10,8 @@ import torch
 from pipeline.errors import MmpipeError
 from pipeline.models.towers.ops import Gelu, Ops
 from pipeline.models.towers.packing import Packing
-from pipeline.models.towers.weights import LayerNorm, Linear, Weights
+from pipeline.models.towers.tuning import choose_ops
+from pipeline.models.towers.weights import Linear, Weights
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -56,27 +57,24 @@ class Block:
     The stream therefore lacks the sum of those biases so far, and each norm adds that offset as it reads.
     """
 
-    def __init__(
-        self, weights: Weights, names: Names, index: int, shape: Shape, offset: torch.Tensor
-    ) -> None:
+    def __init__(self, weights: Weights, names: Names, index: int, shape: Shape, offset: torch.Tensor) -> None:
         at, width = f"{names.blocks}.{index}.", shape.width
         self.shape = shape
-        self.attention_norm = weights.layer_norm(at + names.attention_norm, width, shape.eps)
-        self.mlp_norm = weights.layer_norm(at + names.mlp_norm, width, shape.eps)
+        self.attention_norm = weights.layer_norm(at + names.attention_norm, width, shape.eps, offset)
         self.qkv = _load_qkv(weights, [at + name for name in names.qkv], shape)
         self.attention_out = weights.take(f"{at}{names.attention_out}.weight", width, width)
+        offset = offset + weights.take(f"{at}{names.attention_out}.bias", width)
+        self.mlp_norm = weights.layer_norm(at + names.mlp_norm, width, shape.eps, offset)
         self.mlp_in = weights.linear(at + names.mlp_in, width, shape.mlp)
         self.mlp_out = weights.take(f"{at}{names.mlp_out}.weight", width, shape.mlp)
-        self.attention_offset = offset
-        self.mlp_offset = offset + weights.take(f"{at}{names.attention_out}.bias", width)
-        self.next_offset = self.mlp_offset + weights.take(f"{at}{names.mlp_out}.bias", width)
+        self.next_offset = offset + weights.take(f"{at}{names.mlp_out}.bias", width)
 
     def update(self, x: torch.Tensor, ops: Ops, packing: Packing, turns: torch.Tensor | None) -> None:
-        qkv = self.qkv(ops.norm(x, self.attention_norm, self.attention_offset))
+        qkv = self.qkv(ops.norm(x, self.attention_norm))
         attended = ops.attend(qkv.view(len(x), 3, self.shape.heads, -1), packing, turns)
         x.addmm_(attended, self.attention_out.T)
         del qkv, attended
-        normed = ops.norm(x, self.mlp_norm, self.mlp_offset)
+        normed = ops.norm(x, self.mlp_norm)
         x.addmm_(ops.linear_gelu(normed, self.mlp_in, GELU_FORMS[self.shape.activation]), self.mlp_out.T)
 
 
@@ -84,28 +82,25 @@ class Transformer:
     def __init__(self, weights: Weights, names: Names, shape: Shape) -> None:
         if shape.activation not in GELU_FORMS:
             raise MmpipeError(
-                f"The encoder pool cannot run a tower whose activation is {shape.activation}; "
-                "set encoder.mode: engine."
+                f"The encoder pool cannot run a tower whose activation is {shape.activation}; set encoder.mode: engine."
             )
         self.shape = shape
         self.blocks: list[Block] = []
-        self.final_offset = torch.zeros(shape.width, dtype=torch.float32, device=weights.device)
+        offset = torch.zeros(shape.width, dtype=torch.float32, device=weights.device)
         for index in range(shape.layers):
-            self.blocks.append(Block(weights, names, index, shape, self.final_offset))
-            self.final_offset = self.blocks[-1].next_offset
-        self.final_norm: LayerNorm = weights.layer_norm(names.final_norm, shape.width, shape.eps)
-        self.ops = Ops()
+            self.blocks.append(Block(weights, names, index, shape, offset))
+            offset = self.blocks[-1].next_offset
+        self.final_norm = weights.layer_norm(names.final_norm, shape.width, shape.eps, offset)
+        self.ops = choose_ops(shape.heads, shape.head_size, weights.device, weights.dtype)
 
-    def __call__(
-        self, x: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
         """[tokens, width] through the blocks and the final norm. x is overwritten."""
         whole = Packing(lengths, x.device)
-        for tokens, packing in whole.split(CPU_PART_TOKENS if x.is_cpu else len(x)):
+        for tokens, packing in whole.split(CPU_PART_TOKENS) if x.is_cpu else [(slice(None), whole)]:
             part, part_turns = x[tokens], None if turns is None else turns[tokens]
             for block in self.blocks:
                 block.update(part, self.ops, packing, part_turns)
-        return self.ops.norm(x, self.final_norm, self.final_offset)
+        return self.ops.norm(x, self.final_norm)
 
 
 def _load_qkv(weights: Weights, names: Sequence[str], shape: Shape) -> Linear:

@@ -30,12 +30,11 @@ class LayerNorm:
     weight: torch.Tensor
     bias: torch.Tensor
     eps: float
+    offset: torch.Tensor  # float32, added to the input first
 
 
 class Weights:
-    def __init__(
-        self, family: Family, prefixes: tuple[str, ...], device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, family: Family, prefixes: tuple[str, ...], device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self._model = family.config.name
@@ -61,8 +60,10 @@ class Weights:
         weight = self.take(f"{name}.weight", outputs, inputs)
         return Linear(weight, self.take(f"{name}.bias", outputs) if bias else None)
 
-    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
-        return LayerNorm(self.take(f"{name}.weight", width), self.take(f"{name}.bias", width), eps)
+    def layer_norm(self, name: str, width: int, eps: float, offset: torch.Tensor | None = None) -> LayerNorm:
+        if offset is None:
+            offset = torch.zeros(width, dtype=torch.float32, device=self.device)
+        return LayerNorm(self.take(f"{name}.weight", width), self.take(f"{name}.bias", width), eps, offset)
 
     def __enter__(self) -> Weights:
         return self

@@ -143,7 +143,9 @@ def _explain(error: yaml.YAMLError, text: str, name: str) -> str:
     advice = "check the indentation, and put quotes round text that holds ': ' or starts with a symbol"
     if "\t" in line:
         advice = "use spaces in place of tabs"
-    elif "\xa0" in line:
+    elif line.startswith("```"):
+        advice = "remove the Markdown fence"
+    elif re.search("(?m)(^ *|[:-])\xa0", text):
         advice = "use plain spaces in place of no-break spaces"
     elif "\\" in line:
         advice = "put text with backslashes in single quotes"
@@ -202,8 +204,7 @@ def _fit(value: Any, hint: Any, path: str) -> Any:
         return origin(_items(_structure(value, path), origin, arguments, path))
     elif origin in (dict, Mapping):
         return {
-            str(key): _convert(item, arguments[1], _child(path, key))
-            for key, item in _mapping(value, path).items()
+            str(key): _convert(item, arguments[1], _child(path, key)) for key, item in _mapping(value, path).items()
         }
     elif isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return value if isinstance(value, hint) else _record(_mapping(value, path), hint, path)

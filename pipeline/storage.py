@@ -35,12 +35,14 @@ _PACKAGES = {
     **dict.fromkeys(("az", "abfs", "abfss"), "'mmpipe[azure]'"),
     "hf": "huggingface-hub",
 }
-_USERINFO = re.compile(r"(?<=://)[^/\s@:]*:[^\s@]*@|(?:(?<=http://)|(?<=https://))[^/\s@]+@")
+_USERINFO = re.compile(r"(?<=://)[^/\s@:\[]*:(?!\d+[/?])[^\s@]*@|(?:(?<=http://)|(?<=https://))[^/\s@]+@")
 _QUERY = re.compile(r"\?[^\s'\"<>=?]+=[^\s'\"<>]*")
 
 
 class StorageError(OSError):
     """A store failed, and trying again did not help. The message holds no secret."""
+
+    passing = False  # an outage, as opposed to a refusal
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ def walk(uri: str, wanted: Callable[[str], bool], depth: int | None = None) -> d
         return dict(_walk_local(absolute(uri), "", wanted, depth, frozenset()))
     folder = _open_store(uri)[1].rstrip("/") + "/"
     try:
-        listed = _call(uri, lambda store, path: store.find(path, maxdepth=depth, detail=True))
+        listed = _call(uri, lambda store, path: _find(store, path, depth))
     except FileNotFoundError:
         return {}
     named = ((path[len(folder) :], info) for path, info in listed.items() if path.startswith(folder))
@@ -323,8 +325,9 @@ def _retry(uri: str, action: Callable[[], T]) -> T:
             raise type(error)(redact(uri)) from None
         except Exception as error:
             if attempt == ATTEMPTS or not _is_passing(error):
-                reason = str(error) or type(error).__name__
-                raise StorageError(redact(f"{uri}: {reason}")) from None
+                failure = StorageError(f"{redact(uri)}: {redact(str(error)) or type(error).__name__}")
+                failure.passing = _is_passing(error)
+                raise failure from None
         time.sleep(FIRST_DELAY * 2 ** (attempt - 1) * random.uniform(0.5, 1.5))
         attempt += 1
 
@@ -356,6 +359,20 @@ def _entry(uri: str, info: dict[str, Any]) -> Entry:
     marks = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "Last-Modified", "mtime", "created")
     mark = next((str(info[name]).strip('"') for name in marks if info.get(name)), "")
     return Entry(uri, size, f"{size}-{mark}")
+
+
+def _find(store: Any, path: str, depth: int | None) -> dict[str, dict[str, Any]]:
+    """Given a depth, fsspec's own `find` takes a folder that it fails to list for an empty one."""
+    if depth is None:
+        return store.find(path, detail=True)
+    found = {}
+    for info in store.ls(path, detail=True):
+        if info["type"] != "directory":
+            found[info["name"]] = info
+        elif depth > 1 and info["name"].rstrip("/") != path.rstrip("/"):
+            with contextlib.suppress(FileNotFoundError):
+                found |= _find(store, info["name"], depth - 1)
+    return found
 
 
 def _walk_local(

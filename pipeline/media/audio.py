@@ -19,11 +19,15 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
     except ImportError:
         raise ConfigError("The input holds audio, which needs: pip install 'mmpipe[audio]'.") from None
 
+    class Stream(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            return False  # or soundfile seeks after each block, which garbles an MP3's next frames
+
     too_long = RowError("too_large", f"the clip is longer than media.max_seconds ({config.max_seconds:g})")
     parts = []
     frames = 0
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as clip:
+        with Stream(io.BytesIO(data)) as clip:
             most = config.max_seconds * clip.samplerate
             if most < clip.frames < _UNKNOWN_LENGTH:
                 raise too_long

@@ -8,7 +8,7 @@ from pipeline.errors import ConfigError
 @dataclass(frozen=True)
 class MediaConfig:
     background: str = "white"  # what transparent pixels are flattened onto
-    max_pixels: int = 250_000_000  # of an image as stored; model.max_pixels is the size it is reduced to
+    max_pixels: int = 200_000_000  # of an image as stored; model.max_pixels is the size it is reduced to
     max_bytes: int = 256 << 20  # of one encoded image or clip
     max_per_row: int = 256
     max_seconds: float = 3600.0  # of one clip

@@ -49,6 +49,13 @@ def is_inline(text: str) -> bool:
     return len(text) > _LONGEST_PATH and "://" not in text[:16]
 
 
+def is_inline_media(text: str) -> bool:
+    """Whether the text plainly is an image or clip, whatever column it lies in."""
+    if header := _DATA_URI.match(text):
+        return header[1].lower().startswith(("image/", "audio/")) or _is_base64(text[header.end() :])
+    return _is_base64(text) and not text.startswith("//")  # see roles._beyond_chance
+
+
 def decode_inline(text: str) -> bytes:
     if header := _DATA_URI.match(text):
         text = text[header.end() :]

@@ -15,10 +15,11 @@ from pipeline.media.sniff import kind_of_name
 from pipeline.sources import cells
 from pipeline.sources.base import Damage
 from pipeline.sources.linewise import LineReader
-from pipeline.sources.roles import is_familiar
+from pipeline.sources.roles import is_familiar, media_rank
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode
 
 _DELIMITERS = ",\t;|"
+_QUOTED = re.compile(r'"[^"]*"')
 _HEAD_LINES = 40
 _HEAD_CHARACTERS = 1 << 20
 
@@ -32,16 +33,20 @@ class DelimitedReader(LineReader):
         head = _look_ahead(lines)
         if not head.strip(BLANK):
             return
-        if "\0" in head.strip(BLANK)[:512] or head.startswith("PK\3\4"):
+        if "\0" in head.strip(BLANK).partition("\n")[0][:512] or head.startswith("PK\3\4"):
             raise Damage("it is not a text file; export a spreadsheet as CSV")
         stated = re.match(r'\s*"?sep=(.)"?[,;\t]*[\r\n]', head, re.IGNORECASE)
         self._delimiter, skip = _find_header(head, stated[1] if stated else self.delimiters, bool(stated))
         for _ in range(skip):
             next(lines)
+        self._spaced = True
         line, header = next(self.cut(lines), (1, []))
+        # Spaces belong to a cell, unless every delimiter of the header and the first row has one after it.
+        top = [text for text in re.split(r"[\r\n]", head.replace("\r\n", "\n"))[skip:] if text.strip()][:2]
+        bare = re.compile(re.escape(self._delimiter) + "[^ ]")
+        self._spaced = all(f"{self._delimiter} " in text and not bare.search(_QUOTED.sub("", text)) for text in top)
         if isinstance(header, RowError):
             raise Damage(f"the header at line {line} cannot be read: {header}")
-        self._header = header
         self._names = [cell.strip(BLANK) for cell in header]
         if any(cells.is_url(name) or ("." in name and kind_of_name(name)) for name in self._names):
             raise Damage(f"line {line} holds data, not column names: add a header such as image,prompt")
@@ -68,11 +73,14 @@ class DelimitedReader(LineReader):
                 continue
             elif '"' not in line:
                 row = line.rstrip("\r\n").split(self._delimiter)
+                row = [cell.lstrip(" ") for cell in row] if self._spaced else row
             else:
                 taken.clear()
                 try:
                     source = itertools.chain([line], feed())
-                    row = next(csv.reader(source, delimiter=self._delimiter, strict=True))
+                    row = next(
+                        csv.reader(source, delimiter=self._delimiter, strict=True, skipinitialspace=self._spaced)
+                    )
                 except (csv.Error, RowError) as error:
                     lines.push_back(taken)  # a stray quote spoils its own line and no other
                     row = self._read_misquoted(line, error)
@@ -90,6 +98,8 @@ class DelimitedReader(LineReader):
                 f"it has {len(raw)} cells but the header has {len(self._names)}: "
                 f"put quotes round text that holds {self._delimiter!r}",
             )
+        if lacking := [name for name in self._names[len(raw) :] if media_rank(name)]:
+            raise RowError("bad_row", f"it has {len(raw)} cell(s), and ends before the column {lacking[0]!r}")
         pairs = enumerate(zip(self._names, itertools.chain(raw, itertools.repeat("")), strict=False), 1)
         return {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline import storage
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, MmpipeError
 from pipeline.keys import hash_values
 from pipeline.media.sniff import kind_of_name
 from pipeline.records import Shard
@@ -30,7 +30,8 @@ def discover(config: InputConfig, previous: Sequence[Shard] = (), skip: Sequence
         listing = list_input(config, skip)
         formats, tables = _choose_formats(listing, config, previous)
     except base.READ_FAULTS as error:
-        raise ConfigError(f"The input {shown} cannot be read ({str(error).rstrip('.')}).") from None
+        kind = MmpipeError if getattr(error, "passing", False) else ConfigError
+        raise kind(f"The input {shown} cannot be read ({str(error).rstrip('.')}).") from None
     if all(listing.files[name].version == MISSING for name in formats):
         if listing.files and not formats:
             example = printable(next(iter(listing.files)))
@@ -94,12 +95,13 @@ def _choose_formats(
             metadata[name] = table
     tables = _without_companions({name: kind for name, kind in by_name.items() if kind and kind != "folder"}, media)
     tables = {name: kind for name, kind in tables.items() if name not in metadata}
-    if tables and config.format is None:
-        first = next(iter(tables))
-        if not media or (
-            not metadata and (first in known or _holds_media(listing.files[first].uri, tables[first], config))
-        ):
-            return tables, {}
+    if config.format is None and media and not metadata:
+        # Among pictures, tables are the input if they point at media. The first few speak for the rest.
+        asked = list(tables)[:FEW_FILES]
+        others = {name for name in asked if name not in known and not _holds_media(listing, name, tables[name], config)}
+        tables = {} if len(others) == len(asked) else {name: tables[name] for name in tables if name not in others}
+    if config.format is None and tables and not metadata:
+        return tables, {}
     return dict.fromkeys(media, "folder"), metadata
 
 
@@ -136,12 +138,11 @@ def _without_companions(tables: dict[str, str], media: list[str]) -> dict[str, s
     return others or tables
 
 
-def _holds_media(uri: str, kind: str, config: InputConfig) -> bool:
-    """Whether a table that lies among images is the input, and they are only what it points at."""
+def _holds_media(listing: Listing, name: str, kind: str, config: InputConfig) -> bool:
+    if kind == "webdataset":
+        return True
     try:
-        with reader_class(kind)(uri, "", {}, config) as reader:
-            if kind == "webdataset":
-                return True
+        with reader_class(kind)(listing.files[name].uri, name, {}, config) as reader:
             evidence = reader.find_evidence()
     except base.READ_FAULTS as error:
         if not base.is_damage(error):

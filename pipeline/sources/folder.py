@@ -81,7 +81,9 @@ class FolderReader(Reader):
             except RowError as failure:
                 error = failure
             except OSError as failure:
-                error = RowError("unreadable", f"a sidecar cannot be read ({failure})", transient=True)
+                if getattr(failure, "passing", False):
+                    raise
+                error = RowError("unreadable", f"{sidecar} cannot be read ({failure.strerror or failure})")
             add_columns(values, read_partitions(source), "folder")
             records.append(Record(source, row, first + row, values, "", error, blobs))
         return records

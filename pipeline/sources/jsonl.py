@@ -1,5 +1,6 @@
 """JSON Lines, JSON arrays, and objects that follow one another over several lines each."""
 
+import contextlib
 import functools
 import json
 import re
@@ -8,15 +9,18 @@ from typing import Any
 
 from pipeline.errors import RowError
 from pipeline.sources.base import Damage
+from pipeline.sources.formats import suffix_of
 from pipeline.sources.linewise import LineReader
+from pipeline.sources.roles import is_familiar
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 _CHUNK = 1 << 16
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_GAP = re.compile(f"[{BLANK},]*")
+_GAP = re.compile(f"[{BLANK},`]*")
+_PREAMBLE = re.compile(rf"(?:[{BLANK}]*(?://|#|```)[^\r\n]*)*[{BLANK}]*")  # comments, or a Markdown fence
 _MARK = re.compile(r'["{}\[\]]')
 _WORD = re.compile(r'[^\s,"{}\[\]]*')
-_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|samples)"\s*:\s*\[(?=\s*\{)')
+_WRAPPER = re.compile(r'"(data|rows|records|items|examples|samples)"\s*:\s*(?=\[\s*\{)')
 
 
 class JsonReader(LineReader):
@@ -27,44 +31,54 @@ class JsonReader(LineReader):
         return value
 
     def split(self) -> list[dict[str, int]]:
-        return [] if self._is_free_form else super().split()
+        return super().split() if self._lead is None else []
 
     def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
         # Only files of lines are cut into pieces.
-        return self._cut_values(lines) if not self.detail and self._is_free_form else super().cut(lines)
+        return super().cut(lines) if self.detail or self._lead is None else self._cut_values(lines, self._lead)
 
     @functools.cached_property
-    def _is_free_form(self) -> bool:
+    def _lead(self) -> int | None:
+        """None for JSON Lines. Otherwise where the rows start, after any comments or object round them."""
         with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, _CHUNK) as lines:
-            head = lines.read_some(_CHUNK).lstrip(BLANK)
+            whole = lines.read_some(_CHUNK)
+        start = _end_of(_PREAMBLE, whole, 0)
+        head = whole[start:]
         first, *others = re.split(r"[\r\n]+", head)
         rest = "".join(others).lstrip(BLANK)
         if "\0" in head.rstrip(BLANK)[:512] and not head.startswith(("{", "[")):
             raise Damage("it is not a JSON file")
-        if first.rstrip().endswith("]") and rest.startswith("{"):
-            return False  # lines, of which the first is a bad one
+        if first.rstrip().endswith(("]", "}")) and rest.startswith("{"):
+            return None
         if head.startswith("["):
-            return True
-        if _WRAPPER.match(head):
-            return not rest.startswith('{"') or first.rstrip().endswith("[")
-        return head.startswith("{") and rest.startswith('"')
+            return start
+        if suffix_of(self.source) == "json" and (wrapper := _WRAPPER.search(whole)):
+            with contextlib.suppress(RowError):
+                keys = parse_json(whole[start : wrapper.end()] + "0}", self.config.max_depth)
+                if not any(map(is_familiar, keys)):
+                    return wrapper.end()
+        return start if head.startswith("{") and rest.startswith('"') else None
 
-    def _cut_values(self, lines: Lines) -> Iterator[tuple[int, Any]]:
+    def _cut_values(self, lines: Lines, lead: int) -> Iterator[tuple[int, Any]]:
         scanner = _Scanner(lines)
-        first = scanner.skip_gap()
-        wrapper = _WRAPPER.match(scanner.text, scanner.at)
-        in_array = first == "[" or wrapper is not None
-        scanner.at = wrapper.end() if wrapper else scanner.at + in_array
+        if lead:
+            scanner.skip_gap()
+            scanner.at = lead
+        wrapped = scanner.text[:lead].rstrip().endswith(":") and "{" in scanner.text[:lead]
+        in_array = False
         while mark := scanner.skip_gap():
-            if mark == "]" and in_array and wrapper:
-                return
             if mark == ("]" if in_array else "["):
                 scanner.at += 1
                 in_array = not in_array
+                if wrapped and not in_array:
+                    return
                 continue
             line = scanner.line()
             value = scanner.take_value()
-            yield line, value if is_unicode(value) else RowError("bad_row", f"it {NOT_UNICODE}")
+            if len(value) > lines.limit:
+                yield line, self.too_long()
+            else:
+                yield line, value if is_unicode(value) else RowError("bad_row", f"it {NOT_UNICODE}")
         if in_array:
             raise Damage("the JSON array is cut short")
 

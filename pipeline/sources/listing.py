@@ -147,11 +147,12 @@ def _add_named(listing: Listing, uris: list[str]) -> None:
             return Entry(uri, 0, MISSING)
 
     listing.named = True
-    names = {}
-    for uri in uris:
+    names: dict[str, str] = {}
+    for at, uri in enumerate(dict.fromkeys(uris)):
         address = _without_query(uri)
         name = address.removeprefix(listing.root.rstrip("/") + "/")
-        names[name.partition("://")[2] or name] = uri
+        name = name.partition("://")[2] or name
+        names[f"{at}/{name}" if name in names else name] = uri  # URLs may differ only in their query
     names = {name: uri for name, uri in names.items() if not listing.is_excluded(name)}
     entries = map_ahead(look, names.values(), lambda uri: not storage.is_local(uri))
     listing.files = dict(zip(names, entries, strict=True))

@@ -14,6 +14,7 @@ from pipeline.errors import RowError
 from pipeline.sources import base
 from pipeline.sources.base import HEAD_ROWS, Damage, Reader, Record
 from pipeline.sources.columns import holds_bytes, item_type
+from pipeline.sources.names import find_column
 from pipeline.sources.roles import EMBEDDED, OTHER, gather_evidence, media_rank
 
 _BATCH_BYTES = 16 << 20
@@ -64,8 +65,10 @@ class ParquetReader(Reader):
     def records(self, places: Sequence[int] | None = None) -> Generator[Record, None, None]:
         if places is None:
             return self._read(None, None)
-        columns = self.roles.among(tuple(self.column_names(())))
-        return self._read([*columns.media, *columns.texts], places)
+        names = tuple(self.column_names(()))
+        columns = self.roles.among(names)
+        needed = {*columns.media, *columns.texts, self.config.id and find_column(self.config.id, names)}
+        return self._read([name for name in names if name in needed], places)
 
     def column_names(self, needed: Collection[str]) -> Collection[str]:
         return self.empty_columns().column_names

@@ -58,21 +58,21 @@ class Roles:
 
     def _detect(self, names: list[str]) -> tuple[tuple[Group, ...], ...]:
         seen = self._evidence
-        embedded = tuple(name for name in names if seen.get(name) == EMBEDDED)
-        choices = [(embedded,)] if embedded else []
-        covered = {(media_rank(name) or ("image",))[0] for name in embedded}
-        named = {name: rank for name in names if (rank := media_rank(name)) and name not in embedded}
-        for kind in (kind for kind in _STEMS if kind not in covered):
+        named = {name: rank for name in names if (rank := media_rank(name))}
+        choices = []
+        for kind in _STEMS:
             likely = {name: rank for name, rank in named.items() if rank[0] == kind and seen.get(name) != OTHER}
-            if likely:
-                choices.append(_group(likely))
+            embedded = tuple(name for name in names if seen.get(name) == EMBEDDED and _kind(name) == kind)
+            linked = _group({name: rank for name, rank in likely.items() if name not in embedded})
+            if groups := (embedded, *linked) if embedded else linked:
+                choices.append(groups)
         if choices:
             return tuple(choices)
-        linked = [name for name in names if seen.get(name) in (URL, FILE)]
-        general = {name: _GENERAL.index(_singular(name)) for name in linked if _singular(name) in _GENERAL}
+        links = [name for name in names if seen.get(name) in (URL, FILE)]
+        general = {name: _GENERAL.index(_singular(name)) for name in links if _singular(name) in _GENERAL}
         if general:
             return (_group(general),)
-        if files := tuple(name for name in linked if seen[name] == FILE):
+        if files := tuple(name for name in links if seen[name] == FILE):
             return ((files,),)
         # Better an error for each row than answers about no picture.
         return (_group(named),) if named else ()
@@ -83,7 +83,10 @@ def is_prompt(name: str) -> bool:
 
 
 def is_familiar(name: str) -> bool:
+    """Whether the text is a name that tables of pictures often give a column."""
     usual = (*_GENERAL, *_CONVERSATIONS, *_PROMPTS, "id", "caption", "text")
+    if len(name) > 40 or "." in name:
+        return False
     return media_rank(name) is not None or _singular(name) in usual or plain_name(name) in usual
 
 
@@ -108,14 +111,14 @@ def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 def _sign(row: Mapping[str, Any], name: str) -> str | None:
     try:
         first = next(cells.references(row[name]), None)
-        if isinstance(first, str) and cells.is_inline(first):
-            first = cells.decode_inline(first[:1024])
-    except (RowError, ValueError):
+    except RowError:
         return OTHER
     if first is None:
         return None
     if isinstance(first, bytes):
         return EMBEDDED if kind_of_bytes(first) and _beyond_chance(first, name) else OTHER
+    if cells.is_inline(first):
+        return EMBEDDED if cells.is_inline_media(first) or media_rank(name) else OTHER
     text = first.strip()
     if cells.is_url(text):
         return FILE if kind_of_name(text.partition("?")[0]) else URL
@@ -128,6 +131,11 @@ def _beyond_chance(data: bytes, name: str) -> bool:
     return data[0] != 0xFF or data[1] == 0xD8 or media_rank(name) is not None
 
 
+def _kind(name: str) -> str:
+    return rank[0] if (rank := media_rank(name)) else "image"
+
+
+@functools.lru_cache(maxsize=4096)
 def _singular(name: str) -> str:
     """`image_urls` and `image_2_url` are both `imageurl`."""
     return re.sub(r"(base64|b64|mp3|bytes)|\d+|s$", r"\1", plain_name(name).replace("images", "image"))

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -18,11 +20,14 @@ from pipeline.schemas import ROWS, USER_PREFIX
 from pipeline.sources.ahead import map_ahead
 from pipeline.sources.base import READ_FAULTS, Reader, Record, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
+from pipeline.sources.conversations import Request
 from pipeline.sources.filters import Filter
 from pipeline.sources.names import require_column
 from pipeline.sources.passthrough import Passthrough
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
 from pipeline.sources.text import printable
+
+T = TypeVar("T")
 
 _PEEK_ROWS = 64
 
@@ -59,33 +64,48 @@ def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str
 def scan_batches(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Iterator[pa.Table]:
     """The scan a few rows at a time, whose columns may differ. Damage raises ShardError after the last."""
     scanner = _Scanner(shard, job, limit, staging)
-    yield from (table for table in scanner.tables(_PEEK_ROWS) if len(table))
+    yield from (table for table in scanner.tables(_PEEK_ROWS) if len(table) or not scanner.rows_given)
     if scanner.damage:
         raise ShardError(scanner.damage)
+
+
+def rescan_rows(shard: Shard, job: Job, rows: pa.Table, places: Sequence[int], staging: str | None) -> pa.Table:
+    """A scan's table, with the media of the rows at these places read again. Raises ShardError if storage fails."""
+    index = {place: at for at, place in enumerate(rows["place"].to_pylist())}
+    if shard.format == "folder" and job.output and job.output.keep_media:  # its columns hold the media too
+        return scan_shard(shard, job, limit=len(rows), staging=staging).table
+    names = ("media", "messages", "sampling", "error")
+    columns = {name: rows[name].to_pylist() for name in names}
+    # A bad row stays bad until its shard changes, and may never have passed the filter.
+    again = sorted(place for place in places if (columns["error"][index[place]] or {}).get("code") != "bad_row")
+    for place, row in _visit(shard, job, again, staging, lambda reader, _, *planned: reader.scan(*planned)):
+        values = dict(zip(ROWS.names, _own_values(row, 0), strict=True))
+        for name in names:
+            columns[name][index[place]] = values[name]
+    for name in names:
+        field = ROWS.field(name)
+        rows = rows.set_column(rows.column_names.index(name), field, pa.array(columns[name], field.type))
+    return rows
 
 
 def fetch_media(
     shard: Shard, job: Job, wanted: Mapping[int, Sequence[MediaInfo]], staging: str | None
 ) -> Iterator[tuple[int, list[bytes] | RowError]]:
     """The encoded media of the rows at these places, in rising order. Raises ShardError if storage fails."""
-
-    def from_staging(place: int) -> tuple[int, list[bytes] | RowError]:
-        contents = [read_staged(info, staging) for info in wanted[place]]
-        if all(contents):
-            return place, [data for data in contents if data]
-        return place, changed(shard.name)
-
-    done = set()
+    places = deque(sorted(wanted))
     if all(info.staged for infos in wanted.values() for info in infos):
         # The shard is opened only from the first row whose staged copy is gone.
         remote = staging is not None and not storage.is_local(staging)
-        for place, contents in map_ahead(from_staging, sorted(wanted), lambda place: remote):
-            if isinstance(contents, RowError):
-                break
-            done.add(place)
-            yield place, contents
-    places = sorted(wanted.keys() - done)
-    with contextlib.closing(_read_places(shard, job, wanted, [at for at in places if wanted[at]], staging)) as rows:
+        copies = map_ahead(
+            lambda at: [read_staged(info, staging) for info in wanted[at]], list(places), lambda _: remote
+        )
+        for contents in itertools.takewhile(all, copies):
+            yield places.popleft(), [data for data in contents if data]
+
+    def load(reader: RowReader, place: int, _: Record, request: Request | RowError) -> list[bytes] | RowError:
+        return reader.load(request, wanted[place])
+
+    with contextlib.closing(_visit(shard, job, [at for at in places if wanted[at]], staging, load)) as rows:
         found = None
         for place in places:
             if not wanted[place]:
@@ -95,41 +115,42 @@ def fetch_media(
             yield found if found and found[0] == place else (place, changed(shard.name))
 
 
-def _read_places(
-    shard: Shard, job: Job, wanted: Mapping[int, Sequence[MediaInfo]], places: list[int], staging: str | None
-) -> Generator[tuple[int, list[bytes] | RowError], None, None]:
+def _visit(
+    shard: Shard,
+    job: Job,
+    places: list[int],
+    staging: str | None,
+    action: Callable[[RowReader, int, Record, Request | RowError], T],
+) -> Generator[tuple[int, T], None, None]:
+    """Act on the rows at these rising places. Those of a file that is gone or broken are passed over."""
+
+    def visit_file(reader: Reader, first: int, own: list[int]) -> Iterator[tuple[int, T]]:
+        rows = RowReader(reader, job, staging)
+        with contextlib.closing(reader.records(own)) as records:
+            planned = ((first + record.place, record, rows.plan(record)) for record in records)
+            yield from map_ahead(lambda row: (row[0], action(rows, *row)), planned, lambda row: rows.waits(row[2]))
+
     for first, reader in open_readers(shard, job):
-        end = first + (1 << PART_BITS) if shard.format == "bundle" else float("inf")
-        if not (own := [place - first for place in places if first <= place < end]):
-            continue
-        try:
-            with reader:
-                yield from _read_file(reader, RowReader(reader, job, staging), first, own, wanted)
-        except READ_FAULTS as error:
-            # Rows of a file that is gone or broken are reported as changed.
-            if not is_damage(error) and not isinstance(error, FileNotFoundError):
-                raise ShardError(_describe(reader, "cannot be read", error)) from None
-
-
-def _read_file(
-    reader: Reader, rows: RowReader, first: int, places: list[int], wanted: Mapping[int, Sequence[MediaInfo]]
-) -> Iterator[tuple[int, list[bytes] | RowError]]:
-    with contextlib.closing(reader.records(places)) as records:
-        planned = ((first + record.place, rows.plan(record)) for record in records)
-        yield from map_ahead(
-            lambda item: (item[0], rows.load(item[1], wanted[item[0]])), planned, lambda item: rows.waits(item[1])
-        )
+        end = first + (1 << PART_BITS) if shard.format == "bundle" else math.inf
+        if own := [place - first for place in places if first <= place < end]:
+            try:
+                with reader:
+                    yield from visit_file(reader, first, own)
+            except READ_FAULTS as error:
+                if not is_damage(error) and not isinstance(error, FileNotFoundError):
+                    raise ShardError(_describe(reader, "cannot be read", error)) from None
 
 
 class _Scanner:
     def __init__(self, shard: Shard, job: Job, limit: int | None, staging: str | None) -> None:
         self._shard = shard
         self._job = job
-        self._left = limit
+        self._limit = limit
         self._staging = staging
         self._filter = None if job.input.filter is None else Filter(job.input.filter)
         self._faults: list[str] = []
         self.rows_seen = 0
+        self.rows_given = 0
 
     @property
     def damage(self) -> str | None:
@@ -140,7 +161,7 @@ class _Scanner:
         for first, reader in open_readers(self._shard, self._job):
             with reader:
                 yield from self._scan_file(reader, first, size)
-            if self._left == 0:
+            if self.rows_given == self._limit:
                 return
 
     def _scan_file(self, reader: Reader, first: int, size: int | None) -> Iterator[pa.Table]:
@@ -170,10 +191,10 @@ class _Scanner:
         self._check_columns(reader)
         rows = RowReader(reader, self._job, self._staging)
         with contextlib.closing(reader.records()) as records:
-            chosen = itertools.islice(filter(self._chooses, records), self._left)
+            chosen = itertools.islice(filter(self._chooses, records), self._limit and self._limit - self.rows_given)
             planned = ((record, rows.plan(record)) for record in chosen)
             for row in map_ahead(lambda item: rows.scan(*item), planned, lambda item: rows.waits(item[1])):
-                self._left = self._left and self._left - 1
+                self.rows_given += 1
                 yield row
 
     def _check_columns(self, reader: Reader) -> None:

@@ -1,0 +1,118 @@
+import json
+
+import pyarrow as pa
+import pytest
+
+from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
+
+IMAGE = {"type": "image"}
+
+
+def text(value):
+    return {"type": "text", "text": value}
+
+
+def picture(url):
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+
+def turn(role, *content):
+    return {"role": role, "content": list(content)}
+
+
+@pytest.fixture
+def read(tmp_path):
+    for seed in range(2):
+        write(tmp_path / f"{seed}.png", png(seed))
+    return lambda *rows: Read(write(tmp_path / "a.jsonl", jsonl(rows)))
+
+
+def test_a_chat_is_answered_at_its_last_user_turn(read):
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        turn("user", text("This"), picture(data_uri(1)), text("or <image>?"), picture("0.png")),
+        {"role": "assistant", "content": "That."},
+        {"role": "user", "content": "Why?"},
+        turn("assistant", text("The reference answer."), picture("gone.png")),
+    ]
+    result = read({"messages": messages}, {"messages": [{"role": "user", "content": "What is <image>?"}]})
+    assert result.messages == [
+        [
+            turn("system", text("Be brief.")),
+            turn("user", text("This"), IMAGE, text("or <image>?"), IMAGE),
+            turn("assistant", text("That.")),
+            turn("user", text("Why?")),
+        ],
+        [turn("user", text("What is <image>?"))],
+    ]
+    assert result.fetch() == [[png(1), png(0)], []]
+    assert "The reference answer." in str(result.columns)
+    assert "base64" not in str(result.columns)
+
+
+def test_a_batch_request_keeps_its_id_and_settings(read):
+    body = {"model": "any", "messages": [turn("user", picture("1.png"))], "max_completion_tokens": 9, "stop": "."}
+    result = read(
+        {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body | {"temperature": 0, "n": 1}},
+        {"custom_id": "b", "body": {"instructions": "Hush.", "input": "Hi"}},
+        {"custom_id": "c", "body": body | {"top_p": 7}},
+        {"custom_id": "d", "body": body | {"response_format": {"type": "json_object"}}},
+    )
+    assert result.column("custom_id") == list("abcd")
+    assert json.loads(result.rows[0]["sampling"]) == {"max_tokens": 9, "temperature": 0, "stop": ["."]}
+    assert result.keys[0] == [key(1)]
+    assert result.messages[1] == [turn("system", text("Hush.")), turn("user", text("Hi"))]
+    assert "top_p" in result.errors[0]
+    assert "response_format" in result.errors[1]
+
+
+def test_llava_slots_place_the_rows_images(read):
+    def llava(question, **media):
+        return {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": "Yes"}], **media}
+
+    result = read(
+        llava("<image>\nRed?", image="0.png"),
+        llava("Is <image> like <image>", image=["1.png", "0.png"]),
+        llava("No slot", image="1.png"),
+        llava("<image><image>", image="1.png"),
+        llava("<image>"),
+    )
+    assert result.messages[:3] == [
+        [turn("user", IMAGE, text("Red?"))],
+        [turn("user", text("Is "), IMAGE, text(" like "), IMAGE)],
+        [turn("user", IMAGE, text("No slot"))],
+    ]
+    assert result.keys[:3] == [[key(0)], [key(1), key(0)], [key(1)]]
+    assert result.codes[3:] == ["bad_conversation"] * 2
+
+
+def test_a_plain_prompt_stays_text(read):
+    result = read({"image": "0.png", "prompt": '{"a": "<image>"} {{ x }}'}, {"image": "0.png", "prompt": " "})
+    assert result.messages == [[turn("user", IMAGE, text('{"a": "<image>"} {{ x }}'))], None]
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([turn("system", text("Hi"))], "no user turn"),
+        ([turn("tool", text("Hi"))], "'tool'"),
+        ([turn("user", {"type": "video_url", "video_url": "a.mp4"})], "video_url"),
+        ([{"role": "user"}], "no content"),
+        ([turn("user", picture(""))], "empty"),
+    ],
+)
+def test_a_malformed_conversation_names_the_cause(read, messages, cause):
+    assert cause in read({"messages": messages}).errors[0]
+
+
+def test_conversations_in_parquet(tmp_path):
+    typed = [[turn("user", text("See"), IMAGE)]]
+    write(tmp_path / "a.parquet", parquet({"messages": typed, "images": [[{"bytes": png(0), "path": None}]]}))
+    inline = [turn("user", text("See"), picture(data_uri(1)))]
+    write(tmp_path / "b.parquet", parquet({"messages": [inline]}))
+    write(tmp_path / "c.parquet", parquet({"messages": [json.dumps(inline)]}))
+    read = Read(tmp_path)
+    assert read.messages == typed * 3
+    assert read.fetch() == [[png(0)], [png(1)], [png(1)]]
+    assert pa.types.is_list(read.scans[1].table["input.messages"].type)
+    assert b64(png(1)) not in str(read.columns)

@@ -1,0 +1,110 @@
+import io
+import json
+import tarfile
+
+import pyarrow as pa
+import pytest
+
+from pipeline.errors import ShardError
+from tests.inputs.helpers import Read, key, parquet, png, tar, write
+
+
+def samples(count):
+    return [member for at in range(count) for member in ((f"{at}.png", png(at)), (f"{at}.txt", f"text {at}"))]
+
+
+@pytest.mark.parametrize("suffix", ["", "gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("scattered", [False, True])
+def test_members_are_grouped_however_they_lie(tmp_path, suffix, scattered):
+    members = samples(3)
+    members = members[::2] + members[1::2] if scattered else members
+    data = pa.compress(tar(members), "zstd", asbytes=True) if suffix == "zst" else tar(members, f"w:{suffix}")
+    read = Read(write(tmp_path / f"a.tar.{suffix}".rstrip("."), data))
+    assert read.columns == [{"key": str(at), "txt": f"text {at}"} for at in range(3)]
+    assert read.fetch(slice(1, None)) == [[png(1)], [png(2)]]
+    assert read.damage == []
+
+
+def test_the_naming_convention(tmp_path):
+    long = "d" * 120
+    members = [
+        ("./v1.0/a.10.png", png(0)),
+        ("./v1.0/._a.2.png", b"junk"),
+        ("./v1.0/a.2.PNG", png(1)),
+        ("README", "no sample"),
+        (f"{long}/a.png", png(2)),
+        ("b.cls", "3\n"),
+    ]
+    path = write(tmp_path / "a.tar", tar(members))
+    read = Read(path)
+    assert read.column("key") == ["v1.0/a", f"{long}/a", "b"]
+    assert read.fetch() == [[png(1), png(0)], [png(2)], []]
+    assert read.column("cls") == [None, None, "3"]
+    assert Read(path, media="10.png").fetch() == [[png(0)], [], []]
+    assert Read(path, {"output.keep_media": True}).column("png") == [None, png(2), None]
+
+
+def test_img2dataset_layout_with_keys_that_repeat_across_shards(tmp_path):
+    for shard in range(2):
+        details = {"key": "0", "url": "https://example.invalid/a.jpg", "width": 8 + shard}
+        write(tmp_path / f"0000{shard}.tar", tar([("0.jpg", png(shard)), ("0.json", json.dumps(details))]))
+        write(tmp_path / f"0000{shard}.parquet", parquet({"url": [details["url"]]}))
+        write(tmp_path / f"0000{shard}_stats.json", '{"count": 1}')
+    for uri in (tmp_path, tmp_path / "{00000..00001}.tar"):
+        read = Read(uri)
+        assert read.keys == [[key(0)], [key(1)]]
+        assert read.columns[1] == details
+        assert len({row["row_id"] for row in read.rows}) == 2
+
+
+def test_links_stay_inside_the_archive(tmp_path):
+    write(tmp_path / "outside.png", png(1))
+    file = io.BytesIO(tar([("0.png", png(0))]))
+    with tarfile.open(fileobj=file, mode="a") as archive:
+        for name, kind, target in (("1.png", tarfile.LNKTYPE, "0.png"), ("2.png", tarfile.SYMTYPE, "outside.png")):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, target
+            archive.addfile(link)
+    assert Read(write(tmp_path / "a.tar", file.getvalue())).fetch() == [[png(0)], [png(0)], []]
+
+
+def test_joined_archives_are_read_to_the_end(tmp_path):
+    read = Read(write(tmp_path / "a.tar", tar(samples(1)) + tar(samples(2))))
+    assert read.fetch() == [[png(0)], [png(0)], [png(1)]]
+
+
+@pytest.mark.parametrize(("size", "whole"), [(4096, 2), (4200, 2), (4700, 2), (5120, 2), (5635, 2), (6144, 3)])
+def test_a_cut_archive_keeps_whole_samples_only(tmp_path, size, whole):
+    read = Read(write(tmp_path / "a.tar", tar(samples(4))[:size]))
+    assert read.column("txt") == [f"text {at}" for at in range(whole)]
+    assert read.fetch() == [[png(at)] for at in range(whole)]
+    assert "a.tar is damaged" in read.damage[0]
+
+
+def test_a_cut_compressed_archive_keeps_whole_samples(tmp_path):
+    data = tar(samples(60), "w:gz")
+    read = Read(write(tmp_path / "a.tgz", data[: len(data) // 2]))
+    assert 20 < len(read.rows) < 40
+    assert read.column("txt") == [f"text {at}" for at in range(len(read.rows))]
+    assert read.damage
+
+
+def test_samples_after_a_broken_header_are_kept(tmp_path):
+    data = bytearray(tar(samples(4)))
+    data[2048:2060] = b"x" * 12
+    read = Read(write(tmp_path / "a.tar", bytes(data)))
+    assert read.fetch() == [[png(0)], [png(2)], [png(3)]]
+    assert "1 partial sample" in read.damage[0]
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>" * 400])
+def test_another_kind_of_file_is_unreadable(tmp_path, content):
+    with pytest.raises(ShardError, match="not a tar file"):
+        Read(write(tmp_path / "a.tar", content))
+
+
+def test_bad_members_are_error_rows(tmp_path):
+    members = [("a.jpg", b"<html>"), ("b.png", png(0)), ("b.json", "{"), ("c.png", bytes(9000)), ("d.png", png(1))]
+    read = Read(write(tmp_path / "s.tar", tar(members)), {"media.max_bytes": 5000})
+    assert read.codes == ["undecodable", "bad_row", "too_large", None]
+    assert read.errors[0].startswith("s.tar sample a: a.jpg: it is a web page")

@@ -39,7 +39,7 @@ def run(job: Job) -> Summary:
         raise ConfigError("The job names no output: pass --output or set output.uri.")
     started, progress = time.monotonic(), Progress()
     state = _state_folder(job.output.uri, job.output.state)
-    stored = Manifest.load(state)
+    stored = _load_manifest(state)
     shards = _discover(job, stored)
     recipe = Recipe.resolve(job)
     planner = Planner(recipe, state, stored, shards, progress)
@@ -71,7 +71,7 @@ def plan(job: Job) -> Plan:
     started, progress = time.monotonic(), Progress()
     with tempfile.TemporaryDirectory(prefix="mmpipe-") as scratch, chatter_to(None), ExitStack() as stack:
         state = _state_folder(job.output.uri, job.output.state) if job.output else StateFolder(scratch)
-        stored = Manifest.load(state)
+        stored = _load_manifest(state)
         shards = _discover(job, stored)
         planner = Planner(Recipe.resolve(job), state, stored, shards, progress)
         state.create()
@@ -95,6 +95,13 @@ def plan(job: Job) -> Plan:
 
 def _state_folder(uri: str, shared: str | None) -> StateFolder:
     return StateFolder(storage.absolute(uri), shared and storage.absolute(shared))
+
+
+def _load_manifest(state: StateFolder) -> Manifest:
+    try:
+        return Manifest.load(state)
+    except OSError as error:
+        raise ConfigError(f"The job's output cannot be read: {error}.") from None
 
 
 def _discover(job: Job, stored: Manifest) -> list[Shard]:

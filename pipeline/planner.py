@@ -13,7 +13,7 @@ from pipeline.records import Shard
 from pipeline.runtime import dataflow
 from pipeline.stages.group import Grouper, Work
 from pipeline.stages.index import Indexer
-from pipeline.state.changes import refuse_changes, stored_settings
+from pipeline.state.changes import refuse_changes, stored_settings, stored_source
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Entry, Indexed, Manifest
 
@@ -40,15 +40,14 @@ class Planner:
                 f"The output {state.output} already holds {foreign[0]!r}, which mmpipe did not write: "
                 "choose an empty folder."
             )
-        settings = stored_settings(recipe)
-        if self.files and not recipe.job.run.update:
-            refuse_changes(stored, settings, shards)
-        self.manifest = Manifest(settings, state.shared)
+        self.manifest = Manifest(stored_settings(recipe), state.shared, stored_source(recipe.job))
         for shard in shards:
             entry = stored.entries.get(shard.name, Entry(shard))
             current = entry.indexed and entry.indexed.requests_id == recipe.requests_id(recipe.scan_id(shard))
             published = entry.published if output.part_name(shard.name) in self.files else None
             self.manifest.entries[shard.name] = Entry(shard, entry.indexed if current else None, published)
+        if self.files and not recipe.job.run.update:
+            refuse_changes(stored, self.manifest)
 
     @property
     def entries(self) -> list[Entry]:

@@ -1,13 +1,16 @@
 """What the user sees while a job runs: a live bar on a terminal, and plain lines elsewhere."""
 
+import os
 import sys
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -49,11 +52,20 @@ class Stage:
         return row
 
 
+def _own_stderr() -> TextIO:
+    if sys.stderr is not sys.__stderr__:  # a notebook, or a caller's own redirection
+        return sys.stderr
+    descriptor = os.dup(2)
+    stream = os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False)
+    weakref.finalize(stream, os.close, descriptor)
+    return stream
+
+
 class Progress:
     """Writes to the standard error that it was made under, whatever is redirected later."""
 
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(file=_own_stderr(), markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.current: Stage | None = None
 

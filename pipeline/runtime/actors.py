@@ -12,11 +12,9 @@ from pipeline.stages.parcels import pack, unpack
 
 
 class _StageActor:
-    def __init__(self, build: Callable[[], Any], threads: int | None) -> None:
+    def __init__(self, build: Callable[[], Any]) -> None:
         self._stage: Any = None
         self._failure: Exception | None = None
-        if threads:
-            os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray gives an actor that reserves no CPU one thread
         try:
             self._stage = build()
         except Exception as error:

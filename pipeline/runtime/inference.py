@@ -111,11 +111,9 @@ def _dataset(
     dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers)
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))
 
-    actors = engines.most + (encoders.most if encoders else 0)
-    threads = max(1, cluster.cpus // actors) if placement.device == "cpu" else None
     if encoders and spec.max_media:
-        encoder = partial(Encoder, recipe, placement.device, encoders.memory)
-        dataset = _map_actors(dataset, EncoderActor, (encoder, threads), encoders, _ENCODER_CALLS, encoders.gpus)
+        encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, encoders.gpus)
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)
@@ -124,8 +122,8 @@ def _dataset(
     if placement.spans_nodes:  # its GPUs are in its own placement group, but vLLM must start beside one
         gpu_nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
         where = {"ray.io/node-id": f"in({','.join(gpu_nodes)})"}
-        return _map_actors(dataset, EngineActor, (generator, threads), engines, engine_calls, 0, where)
-    return _map_actors(dataset, EngineActor, (generator, threads), engines, engine_calls, engines.gpus)
+        return _map_actors(dataset, EngineActor, generator, engines, engine_calls, 0, where)
+    return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engines.gpus)
 
 
 def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int) -> int:
@@ -142,7 +140,7 @@ def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_r
 def _map_actors(
     dataset: Dataset,
     actor: type,
-    arguments: tuple[object, ...],
+    build: Callable[[], object],
     pool: Pool,
     calls: int,
     gpus: float,
@@ -157,7 +155,7 @@ def _map_actors(
     )
     return dataset.map_batches(
         actor,
-        fn_constructor_args=arguments,
+        fn_constructor_args=(build,),
         batch_size=1,
         batch_format="pyarrow",
         compute=strategy,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
+from pipeline.engines.startup import usable_cores
 from pipeline.errors import RowError
 
 if TYPE_CHECKING:
@@ -22,9 +24,17 @@ if TYPE_CHECKING:
 class Encoder:
     """Called from several threads at once, so that the tower's batches fill across parcels."""
 
-    def __init__(self, recipe: Recipe, device: Literal["cpu", "gpu"], gpu_memory: float | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, device: Literal["cpu", "gpu"], gpu_memory: float | None = None, replicas: int = 1
+    ) -> None:
+        # Idle threads must sleep, since the other stages share these cores. It is read when torch loads.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        import torch
+
         from pipeline.models.towers.runner import TowerRunner
 
+        if device == "cpu":  # Ray gives an actor that reserves no CPU one thread
+            torch.set_num_threads(max(1, usable_cores() // replicas))
         config = recipe.job.encoder
         dtype = recipe.family.resolve_dtype(device)
         self._runner = TowerRunner(recipe.family, device, dtype, config.batch_tokens, gpu_memory)

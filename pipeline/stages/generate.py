@@ -146,6 +146,8 @@ class Generator:
             self._unstored.append(result | {"key": request["key"], "run": self._run, "time": time.time()})
 
         await asyncio.gather(*map(answer, item.requests))
+        if not self._engine.spec.embedded:  # the tower is inside the engine, which is handed each one once
+            counts["media_encoded"] += len({part.key for part in media})
 
     async def _ask_together(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
         async with self._slots:

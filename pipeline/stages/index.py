@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,7 +13,7 @@ from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.schemas import user_columns
 from pipeline.stages.requests import build_requests
-from pipeline.stages.scan import scan_shard
+from pipeline.stages.scan import rescan_rows, scan_shard
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Indexed, encode_schema
 
@@ -33,8 +32,10 @@ class Indexer:
 
     def _index(self, shard: Shard) -> Indexed:
         scan_id, scanned = self._stored_scan(shard)
-        if scanned is None or scanned["retry"] or (self.recipe.job.run.retry_failed and scanned["failed"]):
-            scan_id, scanned = self._scan(shard, earlier=scanned and scan_id)
+        if scanned is None:
+            scan_id, scanned = self._scan(shard)
+        elif scanned["retry"] or (self.recipe.job.run.retry_failed and scanned["failed"]):
+            scanned = self._retry(shard, scan_id, scanned)
         requests_id = self.recipe.requests_id(scan_id)
         digest = hash_values(requests_id, scanned["digest"])
         stored = tables.read_note(self.state.index_file(requests_id))
@@ -69,32 +70,27 @@ class Indexer:
         part = self.recipe.scan_id(shard, self.limit)
         return part, tables.read_note(self.state.index_file(part))
 
-    def _scan(self, shard: Shard, earlier: str | None) -> tuple[str, dict[str, Any]]:
+    def _scan(self, shard: Shard) -> tuple[str, dict[str, Any]]:
         whole = self.recipe.scan_id(shard)
         scan = scan_shard(shard, self.recipe.job, limit=self.limit, staging=self.state.staging(whole))
-        rows = scan.table
-        if earlier:
-            rows = _keep_good_rows(rows, tables.read_table(self.state.index_file(earlier)))
-        transient = pc.any(pc.struct_field(rows["error"], "transient")).as_py()
-        scanned = {
-            "digest": hash_bytes(tables.to_parquet(rows, scan.damage)),
+        scan_id = self.recipe.scan_id(shard, self.limit) if len(scan.table) == self.limit else whole
+        return scan_id, self._store(scan_id, scan.table, {"rows_seen": scan.rows_seen, "damage": scan.damage})
+
+    def _retry(self, shard: Shard, scan_id: str, scanned: dict[str, Any]) -> dict[str, Any]:
+        """Read the failed rows again, and only those."""
+        job = self.recipe.job
+        rows = tables.read_table(self.state.index_file(scan_id)).replace_schema_metadata()
+        again = pc.is_valid(rows["error"]) if job.run.retry_failed else pc.struct_field(rows["error"], "transient")
+        places = rows["place"].filter(again).to_pylist()
+        retried = rescan_rows(shard, job, rows, places, self.state.staging(self.recipe.scan_id(shard)))
+        return scanned if retried["error"].equals(rows["error"]) else self._store(scan_id, retried, scanned)
+
+    def _store(self, scan_id: str, rows: pa.Table, known: dict[str, Any]) -> dict[str, Any]:
+        scanned = known | {
+            "digest": hash_bytes(tables.to_parquet(rows, known["damage"])),
             "rows": len(rows),
-            "rows_seen": scan.rows_seen,
             "failed": len(rows) - rows["error"].null_count,
-            "damage": scan.damage,
-            "retry": bool(transient or scan.damage),
+            "retry": bool(pc.any(pc.struct_field(rows["error"], "transient")).as_py()),
         }
-        scan_id = self.recipe.scan_id(shard, self.limit) if len(rows) == self.limit else whole
         storage.write_bytes(self.state.index_file(scan_id), tables.to_parquet(rows, scanned))
-        return scan_id, scanned
-
-
-def _keep_good_rows(rows: pa.Table, earlier: pa.Table) -> pa.Table:
-    """A retry must not trade a row that was read before for a failure, as when its URL has since died."""
-    before = pc.index_in(rows["row_id"], earlier["row_id"].combine_chunks())
-    was_good = pc.fill_null(pc.is_null(earlier["error"]).take(before), False)
-    restore = pc.and_(was_good, pc.is_valid(rows["error"])).to_numpy()
-    if not restore.any() or earlier.schema != rows.schema:
-        return rows
-    positions = np.where(restore, len(rows) + pc.fill_null(before, 0).to_numpy(), np.arange(len(rows)))
-    return pa.concat_tables([rows, earlier]).take(positions)
+        return scanned

@@ -1,40 +1,43 @@
 """Whether a job may add to an output that other settings produced."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from pipeline import storage
 from pipeline.errors import ConfigError
-from pipeline.keys import hash_values
+from pipeline.job import Job
 from pipeline.recipe import Recipe
-from pipeline.records import Shard
 from pipeline.state.manifest import Manifest
 
 _SELECTION = ("limit", "sample", "filter")
 
 
 def stored_settings(recipe: Recipe) -> dict[str, Any]:
-    source = recipe.job.input
-    selection = {name: getattr(source, name) for name in _SELECTION}
-    selection["place"] = hash_values(storage.redact(storage.absolute(source.uri)))
-    return json.loads(json.dumps(recipe.settings | {"input": selection}))
+    return json.loads(json.dumps(recipe.settings))
 
 
-def refuse_changes(manifest: Manifest, settings: dict[str, Any], shards: Sequence[Shard]) -> None:
+def stored_source(job: Job) -> dict[str, Any]:
+    sections = {name: asdict(getattr(job, name)) for name in ("input", "media", "dedupe")}
+    sections["input"]["uri"] = storage.redact(storage.absolute(job.input.uri))
+    return json.loads(json.dumps(sections))
+
+
+def refuse_changes(stored: Manifest, new: Manifest) -> None:
     """New tasks, more rows and a moved input are additions. Anything else would replace or drop results."""
-    old = manifest.settings
+    old, settings = stored.settings, new.settings
     if not old:
         return
     tasks = {name: task for name, task in settings["tasks"].items() if name in old["tasks"]}
-    changes = list(_differences(old | {"input": None}, settings | {"input": None, "tasks": tasks}))
+    changes = list(_differences(old, settings | {"tasks": tasks}))
     for name in _SELECTION:
-        before, now = old["input"][name], settings["input"][name]
+        before, now = stored.source["input"][name], new.source["input"][name]
         widened = not now or (name != "filter" and before is not None and now > before)
         if now != before and not widened:
             changes.append(f"input.{name} was {before!r} and is now {now!r}")
-    moved = old["input"]["place"] != settings["input"]["place"]
-    if moved and not any(shard.name in manifest.entries for shard in shards):
+    moved = stored.source["input"]["uri"] != new.source["input"]["uri"]
+    if moved and stored.entries.keys().isdisjoint(new.entries):
         changes.append("input.uri has changed and holds none of the earlier shards")
     if changes:
         raise ConfigError(

@@ -60,6 +60,7 @@ def decode_schema(text: str) -> pa.Schema:
 class Manifest:
     settings: dict[str, Any] = field(default_factory=dict)
     answers: str | None = None  # output.state
+    source: dict[str, Any] = field(default_factory=dict)  # the job's sections that say how to read its input
     entries: dict[str, Entry] = field(default_factory=dict)  # by shard name, in input order
 
     @classmethod
@@ -86,7 +87,7 @@ class Manifest:
             name: pa.array([_as_json(getattr(entry, name)) for entry in entries], pa.large_string())
             for name in ("shard", "indexed", "published")
         }
-        note = {"settings": self.settings, "answers": self.answers}
+        note = {"settings": self.settings, "answers": self.answers, "source": self.source}
         storage.write_bytes(state.path("manifest" + SUFFIX), tables.to_parquet(pa.table(columns), note))
 
 

@@ -1,9 +1,13 @@
 """Engines that die, and jobs that are doomed."""
 
+import threading
+
 import pytest
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 import pipeline
 from pipeline.status import read_status
+from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, wait_for, write_shard
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
@@ -41,3 +45,40 @@ def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, local_ray)
         return [name for name in names if "MapWorker" in name or "Ledger" in name]
 
     wait_for(lambda: not ours(), 30)
+
+
+def test_a_slow_engine_holds_the_encoder_back(tmp_path, job, local_ray):
+    # 600 embeddings of 2 MiB each would not fit in this cluster's object store.
+    wide = {"hidden_size": 8192, "num_hidden_layers": 0, "vocab_size": 512}
+    model = write_checkpoint(
+        "smolvlm", tmp_path / "model", cheap=True, dtype="float32", text=wide, vision={"image_size": 256}
+    )
+    write_shard(tmp_path / "in/a.parquet", list(range(600)))
+    job["engine"]["args"] |= {"delay": 0.1, "capacity": 4}
+    budget = {"engine.queue_mib": 32, "run.queue_mib": 128}
+    stats = []
+
+    def sample():
+        state = get_state_from_address(local_ray.get_runtime_context().gcs_address)
+        while not ended.wait(0.2):
+            stats.append(get_memory_info_reply(state).store_stats)
+
+    ended = threading.Event()
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        assert pipeline.run(job, model=model, set=budget).requests_generated == 600
+    finally:
+        ended.set()
+        sampler.join()
+    assert 8 << 20 < max(stat.object_store_bytes_used for stat in stats) <= 128 << 20
+    assert stats[-1].spilled_bytes_total == 0
+
+
+def test_a_full_disk_leaves_a_state_that_resumes(tmp_path, job, oracle):
+    write_shard(tmp_path / "in/a.parquet", [1, 2])
+    with pytest.raises(OSError, match="No space left"):
+        pipeline.run(job, set={"engine.args.disk_full": True})
+    assert not (tmp_path / "out/_SUCCESS").exists() and not list((tmp_path / "out").rglob("*.tmp"))
+    assert pipeline.run(job).failure is None
+    assert all(oracle.matches(row["caption"], row["number"]) for row in read_output(tmp_path / "out"))

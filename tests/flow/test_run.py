@@ -82,7 +82,7 @@ def test_the_output_is_one_plain_table_with_the_users_columns(tmp_path, job, loc
     assert len(pd.read_parquet(out)) == local_ray.data.read_parquet(str(out)).count() == 3
     for pattern in ("*.parquet", "**/*.parquet"):
         query = f"select count(*), count(error) from read_parquet('{out}/{pattern}')"
-        assert duckdb.sql(query).fetchone() == (3, 1)
+        assert duckdb.sql(query).fetchall() == [(3, 1)]
 
 
 @pytest.mark.parametrize("dedupe", ["pixels", "bytes"])

@@ -1,10 +1,11 @@
 """An engine for injecting faults and reaching scale. Its answer repeats what it was given.
 
-engine.args: `log` (a folder with one line for each request), `delay` (seconds a request), `capacity`, and
-`kill_on`, `hang_on` and `refuse_on` (text in the prompt).
+engine.args: `log` (a folder with one line for each request), `delay` (seconds a request), `capacity`,
+`load_seconds`, `disk_full`, and `kill_on`, `hang_on` and `refuse_on` (text in the prompt).
 """
 
 import asyncio
+import errno
 import json
 import os
 from pathlib import Path
@@ -20,6 +21,10 @@ def fingerprint(embedding):
     return [round(float(value), 5) for value in embedding[0, :6]]
 
 
+def fail_as_a_full_disk(_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 class StandIn(Engine):
     @classmethod
     def capacity(cls, spec):
@@ -28,6 +33,8 @@ class StandIn(Engine):
     async def start(self):
         self.args = self.spec.config.args
         await asyncio.sleep(self.args.get("load_seconds", 0))
+        if self.args.get("disk_full"):
+            os.fsync = fail_as_a_full_disk
         self.log = None
         if "log" in self.args:
             Path(self.args["log"]).mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,26 @@
+"""After any kills, a rerun's output equals an undisturbed run's. The rounds on S3 also stop the store."""
+
+import pytest
+
+from tests.support.chaos import Chaos, two_nodes
+
+pytestmark = [pytest.mark.ray, pytest.mark.s3]
+
+
+@pytest.fixture(scope="module")
+def chaos(store, tmp_path_factory, cheap_model):
+    with two_nodes() as cluster:
+        yield Chaos(cluster, tmp_path_factory.mktemp("chaos"), cheap_model)
+
+
+def test_the_undisturbed_run_is_right(chaos, oracle):
+    assert len(chaos.reference) == 720
+    assert all(oracle.matches(row["caption"], row["number"]) for row in chaos.reference)
+
+
+@pytest.mark.parametrize(("seed", "place"), [(1, "local"), (2, "s3")])
+def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, place):
+    if place == "s3":
+        chaos.round(seed, f"{store.uri}/{seed}", store)
+    else:
+        chaos.round(seed, str(tmp_path / "out"))

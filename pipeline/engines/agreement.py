@@ -27,7 +27,8 @@ def judge(split: Traced, stock: Traced, tolerance: float) -> Verdict:
     for step, (ours, theirs, our_ratings, their_ratings) in enumerate(steps):
         if ours not in their_ratings or theirs not in our_ratings:
             return Verdict(False, f"at token {step} one chose what the other finds unlikely", gap)
-        gap = max(gap, *(abs(our_ratings[token] - their_ratings[token]) for token in (ours, theirs)))
+        # In this order `max` keeps a NaN.
+        gap = max(*(abs(our_ratings[token] - their_ratings[token]) for token in (ours, theirs)), gap)
         if not gap <= tolerance:
             return Verdict(False, f"at token {step} the log-probabilities differ by {gap:.3f}", gap)
         if ours != theirs:

@@ -49,7 +49,7 @@ def cpu_threads(spec: EngineSpec) -> int:
         return max(1, int(chosen))
     replicas = spec.config.replicas or 1
     ranks = spec.config.gpus * (replicas[1] if isinstance(replicas, tuple) else replicas)
-    return max(1, _cores() // ranks)
+    return max(1, usable_cores() // ranks)
 
 
 def ray_actor_id() -> str | None:
@@ -57,7 +57,7 @@ def ray_actor_id() -> str | None:
     return ray.get_runtime_context().get_actor_id() if ray and ray.is_initialized() else None
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

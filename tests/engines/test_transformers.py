@@ -57,7 +57,13 @@ def test_behaviour(engine, prompts, check):
 
 def test_waiting_calls_share_passes_off_the_loop_and_leave_as_they_end(engine, prompts):
     sizes, entered, queued = [], threading.Event(), threading.Event()
-    before_each_pass(engine, lambda shape: (sizes.append(shape[0]), entered.set(), queued.wait(60)) and None)
+
+    def hold(shape):
+        sizes.append(shape[0])
+        entered.set()
+        assert queued.wait(60)
+
+    before_each_pass(engine, hold)
 
     async def scenario():
         first = asyncio.ensure_future(engine.generate(prompts[0], Sampling(1)))

@@ -56,7 +56,7 @@ class TransformersEngine(Engine):
         if not spec.embedded:
             raise ConfigError("encoder.mode: engine needs vLLM: set engine.backend to vllm, or the mode to pool.")
         if spec.adapters and importlib.util.find_spec("peft") is None:
-            raise ConfigError("An adapter on the transformers engine needs `pip install 'mmpipe[lora]'`.")
+            raise ConfigError('Adapters need PEFT here: run `pip install ".[lora]"` in mmpipe\'s checkout.')
 
     @classmethod
     def capacity(cls, spec: EngineSpec) -> int:

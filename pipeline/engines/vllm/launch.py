@@ -82,7 +82,7 @@ class Launch:
         if placement:
             placement.fetch_everywhere(fetch)
         folder, *adapter_folders = fetch()
-        arguments = lora.engine_arguments(adapter_folders) | settings.engine_arguments(family, spec)
+        arguments = lora.engine_arguments(adapter_folders, spec.device) | settings.engine_arguments(family, spec)
 
         before = dict(os.environ)
         try:

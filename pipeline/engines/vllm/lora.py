@@ -11,14 +11,16 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MOST_IN_ONE_BATCH = 8
 
 
-def engine_arguments(folders: Sequence[str]) -> dict[str, Any]:
+def engine_arguments(folders: Sequence[str], device: str) -> dict[str, Any]:
     if not folders:
         return {}
+    # vLLM's CPU kernels give a request without an adapter the last slot's, so that slot must stay empty.
+    slots = len(folders) + 1 if device == "cpu" else min(len(folders), _MOST_IN_ONE_BATCH)
     return {
         "enable_lora": True,
         "max_lora_rank": max(map(_rank_to_allocate, folders)),
-        "max_loras": min(len(folders), _MOST_IN_ONE_BATCH),
-        "max_cpu_loras": len(folders),
+        "max_loras": slots,
+        "max_cpu_loras": max(slots, len(folders)),
     }
 
 

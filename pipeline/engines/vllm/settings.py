@@ -26,7 +26,7 @@ def check(family: Family, spec: EngineSpec) -> None:
     package = importlib.util.find_spec("vllm")
     if package is None or package.origin is None:
         raise ConfigError(
-            "vLLM is not installed: run `pip install 'mmpipe[vllm]'`, or set engine.backend to transformers."
+            'vLLM is not installed: run `pip install ".[vllm]"` in the checkout, or set engine.backend to transformers.'
         )
     arguments = spec.config.arguments
     if arguments:
@@ -63,7 +63,7 @@ def _check_entry_point() -> None:
     if "mmpipe" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
         raise ConfigError(
             "vLLM cannot find mmpipe's plugin, because mmpipe is on the path but not installed: "
-            f"run `pip install mmpipe` (`pip install -e .` in a checkout) on every node, or {WAY_ROUND}."
+            f"run `pip install .` in the checkout on every node, or {WAY_ROUND}."
         )
 
 

@@ -1,0 +1,1 @@
+"""Inkling with a Llama in place of its text layers, which vLLM has for GPUs only."""

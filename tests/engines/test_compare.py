@@ -1,0 +1,109 @@
+"""The preflight comparison, and the rule by which it judges."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from pipeline.compare import compare
+from pipeline.engines.agreement import judge
+from pipeline.engines.config import EngineConfig
+from pipeline.engines.requests import Traced
+from pipeline.errors import ConfigError, MmpipeError
+from pipeline.job import Job, TaskConfig
+from pipeline.models.config import ModelConfig
+from pipeline.models.smolvlm.family import SmolVLM
+from pipeline.sources.config import InputConfig
+from tests.engines.support import photo
+from tests.support.checkpoints import write_checkpoint
+
+
+def traced(*steps, prompt=(1, 2)):
+    """Greedy choices from each step's log-probabilities."""
+    return Traced("", tuple(max(step, key=step.get) for step in steps), "length", len(prompt), steps, prompt)
+
+
+CLEAR, TIED = {7: -0.1, 8: -3.0}, {7: -0.70, 8: -0.71}
+
+
+@pytest.mark.parametrize(
+    ("split", "stock", "agrees", "reason"),
+    [
+        (traced(CLEAR, TIED), traced(CLEAR, TIED), True, "equal tokens"),
+        (traced(CLEAR, TIED, CLEAR), traced(CLEAR, {7: -0.71, 8: -0.70}, {9: 0}), True, "near-tie at token 1"),
+        (traced(TIED), traced({7: -3.0, 8: -0.1}), False, "differ by 2.300"),
+        (traced(CLEAR), traced({7: -0.2, 8: -3.0}), False, "differ by 0.100"),
+        (traced(CLEAR), traced({7: float("nan")}), False, "differ by nan"),
+        (traced(CLEAR), traced({9: -0.1}), False, "unlikely"),
+        (traced(CLEAR), traced(CLEAR, CLEAR), False, "ends"),
+        (traced(CLEAR), traced(CLEAR, prompt=(1, 3)), False, "differ at token 1"),
+        (traced(CLEAR), traced(CLEAR, prompt=(1, 2, 3)), False, "differ at token 2"),
+    ],
+)
+def test_only_proven_near_ties_are_forgiven(split, stock, agrees, reason):
+    verdict = judge(split, stock, 0.02)
+    assert verdict.agrees == agrees
+    assert reason in verdict.reason
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for name in ("chelsea", "coffee", "rocket"):
+        Image.fromarray(photo(name, (150, 100))).save(tmp_path / "photos" / f"{name}.png")
+    (tmp_path / "photos" / "broken.png").write_bytes(b"no picture")
+    return Job(
+        InputConfig(str(tmp_path / "photos")),
+        model=ModelConfig(str(write_checkpoint("smolvlm", tmp_path / "model")), dtype="float32", max_tiles=4),
+        engine=EngineConfig("transformers"),
+        tasks={
+            "caption": TaskConfig("Describe the photo.", max_tokens=6, temperature=1.0),
+            "cat": TaskConfig("Is this a cat?", max_tokens=2, choices=("yes", "no")),
+        },
+    )
+
+
+@pytest.mark.vllm
+def test_split_and_stock_vllm_agree_on_a_jobs_rows(job):
+    comparison = compare(replace(job, engine=EngineConfig("vllm")), rows=3)
+    record = json.loads(json.dumps(comparison.as_record()))
+    assert comparison.agrees and record["agrees"]
+    assert [request["task"] for request in record["requests"]] == ["caption", "cat"] * 2
+    assert all(request["split"] == request["stock"] != "" for request in record["requests"])
+    assert len(record["skipped"]) == 1
+    assert "4 of 4 answers agree with stock vllm in float32" in str(comparison)
+
+
+class Mirrored(SmolVLM):
+    """A family with a fault in its preprocessing. It finds its other modules through its base class."""
+
+    def prepare(self, media, info):
+        return super().prepare(media[:, ::-1].copy(), info)
+
+    def load_tower(self, device, dtype):
+        return SmolVLM(self.checkpoint, self.config).load_tower(device, dtype)
+
+
+def test_a_fault_in_the_split_path_shows(job, monkeypatch):
+    monkeypatch.setattr("pipeline.models._family_class", lambda _: Mirrored)
+    comparison = compare(job, rows=0)
+    assert not comparison.agrees
+    assert not any(pair.verdict.agrees for pair in comparison.pairs if pair.task == "caption")
+    assert "DIFFERS" in str(comparison)
+
+
+def test_a_side_that_fails_says_why(job, tmp_path):
+    config = tmp_path / "model" / "config.json"
+    config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3', 1))
+    with pytest.raises(ConfigError, match=r"The split side failed \(see .*\.log\): .* lacks 9 language"):
+        compare(job, rows=2)
+
+
+def test_nothing_to_compare_is_never_agreement(job, tmp_path):
+    with pytest.raises(MmpipeError, match="no row to compare"):
+        compare(job, rows=1)
+    for family, message in (("generic", "nothing to compare"), ("kimi_vl", "set engine.backend to vllm")):
+        model = ModelConfig(str(write_checkpoint(family, tmp_path / family)))
+        with pytest.raises(ConfigError, match=message):
+            compare(replace(job, model=model), rows=2)

@@ -1,0 +1,91 @@
+"""SmolVLM-256M on real photos: the split path against plain vLLM and plain transformers."""
+
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from pipeline.engines.agreement import TOLERANCES, judge
+from pipeline.engines.requests import Traced
+from pipeline.engines.trial import answer_cases, make_prompts
+from pipeline.models import open_family
+from pipeline.models.config import ModelConfig
+from tests.engines import plain_vllm
+from tests.engines.probe import describe_model
+from tests.engines.support import PROBE, TOWER, assert_agree, case, generate_all, photo, spec_for
+
+pytestmark = pytest.mark.weights
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOLERANCE = TOLERANCES["float32"]
+PROCESSOR = {1: {"do_image_splitting": False}, 4: {"size": {"longest_edge": 1024}}}
+
+
+@pytest.fixture(scope="module")
+def runs():
+    """For each tile limit, the family and its cases."""
+    cat, cup, person = photo("chelsea"), photo("coffee"), photo("astronaut")
+    ask, both = "What is in this photo?", "What is in the first photo?"
+    cases = {
+        1: [case(cat, ask), case(cup, ask), case(cat, cup, both), case(cup, cat, both)],
+        4: [case(person, ask), case(photo("rocket")[:200], cup[100:300], both)],
+    }
+    return {
+        tiles: (
+            open_family(ModelConfig(MODEL, dtype="float32", max_tiles=tiles)),
+            [replace(one, max_tokens=16) for one in asked],
+        )
+        for tiles, asked in cases.items()
+    }
+
+
+def check(ours, stock):
+    verdicts = assert_agree(ours, stock, TOLERANCE)
+    print(*verdicts, *(answer.text for answer in ours), sep="\n")
+    assert "cat" in ours[0].text.lower() and "coffee" in ours[1].text.lower()
+    assert ours[4].prompt_tokens > 5 * 64
+    assert all(a.text == b.text.strip() for a, b in zip(ours, stock, strict=True) if a.token_ids == b.token_ids)
+    for first, second in ((0, 1), (2, 3)):
+        assert ours[first].prompt_ids == stock[second].prompt_ids
+        assert not judge(ours[first], stock[second], TOLERANCE).agrees
+
+
+@pytest.mark.vllm
+def test_the_split_path_agrees_with_plain_vllm(host, runs, tmp_path):
+    spec = spec_for("vllm", PROBE)
+    host.start(runs[1][0], spec)
+    assert not list(filter(TOWER.search, host.run(describe_model)[0]["parameters"]))
+
+    async def answer_as(engine, family, prompts, cases):
+        engine.family = family  # the tile limit changes layouts only, so one start serves both
+        return await generate_all(engine, prompts, cases)
+
+    ours = [
+        answer
+        for family, cases in runs.values()
+        for answer in host.run(answer_as, family, make_prompts(family, spec, cases), cases)
+    ]
+    host.stop()
+
+    exchange = tmp_path / "exchange"
+    requests = [
+        (one.messages, one.media, PROCESSOR[tiles], one.max_tokens)
+        for tiles, (_, cases) in runs.items()
+        for one in cases
+    ]
+    exchange.write_bytes(pickle.dumps((str(runs[1][0].checkpoint.folder()), requests)))
+    subprocess.run([sys.executable, "-P", plain_vllm.__file__, exchange], check=True)
+    check(ours, [Traced(*fields) for fields in pickle.loads(exchange.read_bytes())])
+
+
+def test_the_transformers_engine_agrees_with_plain_transformers(runs):
+    ours, stock = (
+        [
+            answer
+            for family, cases in runs.values()
+            for answer in answer_cases(family, spec_for("transformers", embedded=embedded), cases)
+        ]
+        for embedded in (True, False)
+    )
+    check(ours, stock)

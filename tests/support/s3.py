@@ -111,7 +111,8 @@ def _wait_until_writable(server, log):
         try:
             with contextlib.suppress(client.exceptions.BucketAlreadyExists, client.exceptions.BucketAlreadyOwnedByYou):
                 client.create_bucket(Bucket=server.bucket)
-            client.put_object(Bucket=server.bucket, Key="ready", Body=b"x" * 4096)
+            for _ in range(2):  # a new master lets one write through, then holds the rest for 15 seconds
+                client.put_object(Bucket=server.bucket, Key="ready", Body=b"x" * 4096)
             client.delete_object(Bucket=server.bucket, Key="ready")
             return
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # Pillow knows more, but some of those run other programs on the data.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,6 +35,8 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def decode(data: bytes, config: MediaConfig) -> Image.Image:
     def normalise(image: Image.Image, orientation: int) -> Image.Image:
+        if image.format in ("JPEG", "MPO") and _ends_early(image, data):
+            raise RowError("undecodable", "the image is truncated")
         image = to_srgb(image, config.background_rgb)
         return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
@@ -70,6 +73,21 @@ def _read(data: bytes, config: MediaConfig, use: Callable[[Image.Image, int], T]
         if isinstance(error, UnidentifiedImageError):
             raise RowError("undecodable", explain_unknown(data)) from None
         raise RowError("undecodable", f"the image cannot be decoded ({str(error).strip()})") from None
+
+
+def _ends_early(image: Image.Image, data: bytes) -> bool:
+    """libjpeg makes up the rest of a cut JPEG that was padded with zeros, or closed with an end marker."""
+    if data.endswith(bytes(32)) and data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN):
+        return True
+    if image.getpixel((image.width - 1, image.height - 1)) not in (128, (128, 128, 128)):
+        return False
+    # That is the grey which it fills with. A whole picture is the same whatever follows its last block.
+    body, end, trailer = data.rpartition(_JPEG_END)
+    try:
+        other = Image.open(io.BytesIO(body + bytes(range(1, 255)) + end + trailer), formats=["JPEG"])
+        return other.tobytes() != image.tobytes()
+    except OSError:
+        return False
 
 
 @functools.cache

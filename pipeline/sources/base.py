@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import lzma
 import zlib
 from abc import ABC, abstractmethod
@@ -23,7 +22,6 @@ from pipeline.sources.roles import Roles, gather_evidence
 
 SHARD_BYTES = 256 << 20
 SHARD_ROWS = 100_000
-HEAD_ROWS = 32
 
 
 class Damage(Exception):
@@ -91,7 +89,7 @@ class Reader(ABC):
 
     def find_evidence(self) -> dict[str, str]:
         with contextlib.closing(self.records()) as records:
-            return gather_evidence(record.values for record in itertools.islice(intact(records), HEAD_ROWS))
+            return gather_evidence(record.values for record in intact(records))
 
     def column_names(self, needed: Collection[str]) -> Collection[str]:
         """Column names, from as many rows as it takes to find those needed."""

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -26,10 +26,10 @@ _HEAD_CHARACTERS = 1 << 20
 
 class DelimitedReader(LineReader):
     delimiters = _DELIMITERS
+    _names: Sequence[str] = ()
 
     def begin(self, lines: Lines) -> None:
         csv.field_size_limit(2**31 - 1)  # process-wide; rows are bounded by input.max_line_bytes
-        self._names: list[str] = []
         head = _look_ahead(lines)
         if not head.strip(BLANK):
             return
@@ -48,7 +48,7 @@ class DelimitedReader(LineReader):
         if isinstance(header, RowError):
             raise Damage(f"the header at line {line} cannot be read: {header}")
         self._names = [cell.strip(BLANK) for cell in header]
-        if any(cells.is_url(name) or ("." in name and kind_of_name(name)) for name in self._names):
+        if _is_data(self._names):
             raise Damage(f"line {line} holds data, not column names: add a header such as image,prompt")
         if twice := [name for name, count in Counter(self._names).items() if name and count > 1]:
             raise Damage(f"the header at line {line} names the column {twice[0]!r} twice")
@@ -118,6 +118,10 @@ class TabReader(DelimitedReader):
     delimiters = "\t,;|"
 
 
+def _is_data(row: Sequence[str]) -> bool:
+    return any(cells.is_url(cell) or ("." in cell and kind_of_name(cell.strip())) for cell in row)
+
+
 def _look_ahead(lines: Lines) -> str:
     taken: list[str | None] = []
     start = lines.offset
@@ -153,7 +157,7 @@ def _find_header(head: str, delimiters: str, stated: bool) -> tuple[str, int]:
 def _header_index(rows: list[list[str]]) -> int:
     """Titles above a header fill fewer cells than it does, and than the rows below."""
     filled = [sum(bool(cell.strip(BLANK)) for cell in row) for row in rows]
-    familiar = [sum(map(is_familiar, row)) for row in rows]
+    familiar = [0 if _is_data(row) else sum(map(is_familiar, row)) for row in rows]
     for at in range(min(len(rows), 10)):
         below = filled[at + 1 :]
         # A title can be a familiar word too, such as "Photos".

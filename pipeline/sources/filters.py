@@ -83,7 +83,7 @@ class Filter:
         return lambda row: constant
 
 
-def _compare(kind: type, left: Any, right: Any) -> bool:
+def _compare(kind: type[ast.cmpop], left: Any, right: Any) -> bool:
     if kind in (ast.Eq, ast.Is, ast.NotEq, ast.IsNot):
         return _equal(left, right) == (kind in (ast.Eq, ast.Is))
     if kind in (ast.In, ast.NotIn):

@@ -68,7 +68,7 @@ class FolderReader(Reader):
                 return [_stray(source, first + at, folder, row) for at, row in enumerate(strays)]
             described = metadata.by_file.get(name[len(folder) :].lstrip("/"), [])
 
-        blobs = {kind_of_name(name) or "image": self._blob(name, member["size"])}
+        blobs: dict[str, Blob] = {kind_of_name(name) or "image": self._blob(name, member["size"])}
         records = []
         for row, extra in enumerate([record.values for record in described] or [{}]):
             values = dict(extra)

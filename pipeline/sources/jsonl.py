@@ -30,12 +30,13 @@ class JsonReader(LineReader):
             raise RowError("bad_row", "it is not a JSON object")
         return value
 
-    def split(self) -> list[dict[str, int]]:
-        return super().split() if self._lead is None else []
+    def can_jump(self, lines: Lines) -> bool:
+        return lines.splittable and self._lead is None
 
     def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
-        # Only files of lines are cut into pieces.
-        return super().cut(lines) if self.detail or self._lead is None else self._cut_values(lines, self._lead)
+        if "offset" in self.detail or self._lead is None:
+            return super().cut(lines)
+        return self._cut_values(lines, self._lead)
 
     @functools.cached_property
     def _lead(self) -> int | None:

@@ -5,10 +5,13 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from pipeline import storage
 from pipeline.errors import RowError
 from pipeline.sources import base
 from pipeline.sources.base import Reader, Record
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
+
+_MOST_COUNTED_PIECES = 32
 
 
 class LineReader(Reader):
@@ -33,10 +36,13 @@ class LineReader(Reader):
         wanted = None if places is None else set(places)
         with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
             self.begin(lines)
-            if self.detail.get("start"):
+            start, skip = self.detail.get("start", 0), 0
+            if "offset" not in self.detail:
+                skip = start
+            elif start:
                 lines.jump(self.detail["offset"], self.detail["line"])
-            rows = itertools.islice(self.cut(lines), self.detail.get("rows"))
-            for row, (line, raw) in enumerate(rows, self.detail.get("start", 0)):
+            rows = itertools.islice(self.cut(lines), skip, skip + self.detail["rows"] if self.detail else None)
+            for row, (line, raw) in enumerate(rows, start):
                 if wanted is not None and row not in wanted:
                     continue
                 try:
@@ -49,9 +55,9 @@ class LineReader(Reader):
 
     def split(self) -> list[dict[str, int]]:
         with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
-            if not lines.splittable:
-                return []
             self.begin(lines)
+            if not self.can_jump(lines):
+                return self._split_by_count(sum(1 for _ in self.cut(lines)))
             pieces = [{"start": 0, "rows": 0, "offset": lines.offset, "line": lines.number, "size": 0}]
             for row, _ in enumerate(self.cut(lines), 1):
                 piece = pieces[-1]
@@ -59,6 +65,16 @@ class LineReader(Reader):
                 if piece["rows"] >= base.SHARD_ROWS or piece["size"] >= base.SHARD_BYTES:
                     pieces.append({"start": row, "rows": 0, "offset": lines.offset, "line": lines.number})
         return [piece for piece in pieces if piece["rows"]]
+
+    def can_jump(self, lines: Lines) -> bool:
+        return lines.splittable
+
+    def _split_by_count(self, rows: int) -> list[dict[str, int]]:
+        """Each of these pieces reads past all that come before it, so they are kept few."""
+        step = max(base.SHARD_ROWS, -(-rows // _MOST_COUNTED_PIECES))
+        size = storage.describe(self.uri).size
+        counts = {start: min(step, rows - start) for start in range(0, rows, step)}
+        return [{"start": start, "rows": count, "size": size * count // rows} for start, count in counts.items()]
 
 
 class ListReader(LineReader):

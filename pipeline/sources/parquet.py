@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from pipeline import storage
 from pipeline.errors import RowError
 from pipeline.sources import base
-from pipeline.sources.base import HEAD_ROWS, Damage, Reader, Record
+from pipeline.sources.base import Damage, Reader, Record
 from pipeline.sources.columns import holds_bytes, item_type
 from pipeline.sources.names import find_column
-from pipeline.sources.roles import EMBEDDED, OTHER, gather_evidence, media_rank
+from pipeline.sources.roles import EMBEDDED, MOST_HEAD_ROWS, OTHER, gather_evidence, media_rank
 
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1024
@@ -91,7 +91,7 @@ class ParquetReader(Reader):
         if EMBEDDED in evidence.values():
             unclear = [name for name in unclear if media_rank(name)]
         start = self.detail.get("start", 0)
-        head = base.intact(self._read(unclear, range(start, start + HEAD_ROWS))) if unclear else ()
+        head = base.intact(self._read(unclear, range(start, start + MOST_HEAD_ROWS))) if unclear else ()
         return evidence | gather_evidence(record.values for record in head)
 
     def split(self) -> list[dict[str, int]]:

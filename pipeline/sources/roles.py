@@ -1,6 +1,7 @@
 """Which columns hold a row's media, prompt or conversation."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from pipeline.sources.names import find_column, plain_name
 
 # What the first rows show a column to hold, from the weakest sign to the strongest.
 OTHER, URL, FILE, EMBEDDED = EVIDENCE = ("other", "url", "file", "embedded")
+
+HEAD_ROWS = 32
+MOST_HEAD_ROWS = 1000
 
 _STEMS = {
     "image": ("image", "img", "picture", "photo", "jpg", "jpeg", "png", "webp"),
@@ -100,11 +104,15 @@ def media_rank(name: str) -> tuple[str, int, int] | None:
 
 
 def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Looks at the first rows, and at more of them while none shows any media."""
     evidence: dict[str, str] = {}
-    for row in rows:
+    for count, row in enumerate(itertools.islice(rows, MOST_HEAD_ROWS), 1):
         for name in row:
             if sign := _sign(row, name):
                 evidence[name] = max(sign, evidence.get(name, OTHER), key=EVIDENCE.index)
+        settled = any(sign != OTHER or name in _CONVERSATIONS for name, sign in evidence.items())
+        if settled and count >= HEAD_ROWS:
+            break
     return evidence
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import gzip
 import json
 import os
 import shutil
@@ -179,12 +180,14 @@ def test_many_tiny_tables_are_bundled(tmp_path, monkeypatch):
     assert read.damage[0].startswith("2.parquet cannot be read")
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv"])
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv", "a.json", "a.jsonl.gz"])
 def test_a_huge_file_is_split_without_changing_its_rows(tmp_path, monkeypatch, name):
     rows = [{"title": f"é\n{at}", "image": data_uri(at) if at != 20 else "gone.png"} for at in range(23)]
     content = {
         "a.parquet": parquet(pa.Table.from_pylist(rows), row_group_size=9),
         "a.jsonl": "\ufeff" + jsonl(rows).replace("\n", "\r\n\r\n"),
+        "a.json": json.dumps(rows, indent=1),
+        "a.jsonl.gz": gzip.compress(jsonl(rows).encode()),
         "a.csv": "Title\ntitle;image\n" + "".join(f'"{row["title"]}";"{row["image"]}"\n\n' for row in rows),
     }
     path = write(tmp_path / name, content[name])

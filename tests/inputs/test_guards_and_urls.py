@@ -173,6 +173,14 @@ def test_failures_are_error_rows(read, server, path, cause, transient, requests)
     assert (row["error"]["transient"], server.hits.total()) == (transient, requests)
 
 
+def test_a_silent_host_is_left_for_the_next_run(read, server, monkeypatch):
+    monkeypatch.setattr(web, "GIVE_UP_AFTER", 1)
+    result = read(*(f"/cut/{at}" for at in range(40)))
+    assert all(row["error"]["transient"] for row in result.rows)
+    assert "not replying" in result.errors[-1]
+    assert server.hits["cut"] < 3 * 40
+
+
 def test_signatures_reach_no_column_or_message(read, server):
     with_password = server.url.replace("//", "//ann:SECRET@") + "/png/2"
     result = read("/png/0?X-Amz-Signature=SECRET", "/status/403?sig=SECRET", with_password, "/png/3?w=20&h=a@2x")

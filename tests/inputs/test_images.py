@@ -193,6 +193,19 @@ def test_half_a_picture_is_an_error_even_if_another_library_allows_it(kind, monk
     assert caught.value.code == "undecodable"
 
 
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_cut_jpeg_that_was_padded_or_closed_is_an_error(mode, options):
+    picture = pixels(0, 96, 96)
+    picture[48:] = 128
+    whole = encode(Image.fromarray(picture).convert(mode), "JPEG", **options)
+    assert see(whole)[-1, -1].tolist() == [128] * 3
+    assert np.array_equal(see(whole + bytes(99)), see(whole))
+    for ending in (b"\xff\xd9", bytes(len(whole))):
+        with pytest.raises(RowError, match="truncated"):
+            see(whole[: len(whole) // 2] + ending)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

@@ -69,6 +69,11 @@ def test_media_columns_are_detected(tmp_path, columns, expected):
     assert (read.keys, read.errors) == ([[key(seed) for seed in expected]], [])
 
 
+def test_media_is_found_after_rows_that_have_none(tmp_path):
+    read = Read(write(tmp_path / "a.parquet", parquet({"snapshot": [None] * 200 + [png(0)]})))
+    assert read.fetch(slice(200, None)) == [[png(0)]]
+
+
 def test_named_columns_win_and_must_exist(tmp_path):
     path = write(tmp_path / "a.parquet", parquet({"left": [png(0)], "right": [png(1)]}))
     assert Read(path, media=["right", "left"]).keys == [[key(1), key(0)]]

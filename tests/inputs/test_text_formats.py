@@ -88,7 +88,7 @@ def test_a_title_above_the_header_is_passed_over(folder, above):
 
 
 def test_no_row_is_taken_for_a_title(folder):
-    assert Read(write(folder / "a.csv", "shot,kind\n0.png,photo\n1.png,image\n")).keys == [[key(0)], [key(1)]]
+    assert Read(write(folder / "a.csv", ",shot,kind\n0,0.png,photo\n1,1.png,image\n")).keys == [[key(0)], [key(1)]]
     assert Read(write(folder / "a.csv", "prompt\nimage\nOne; two\n")).column("prompt") == ["image", "One; two"]
     assert Read(write(folder / "a.csv", "My shots\n\nimage\n0.png\n")).keys == [[key(0)]]
 

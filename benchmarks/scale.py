@@ -80,7 +80,8 @@ def main() -> None:
             results = [measure(model, rows, name == "hot") for rows in settings.rows]
             for result in results:
                 growth = {f"{key}_growth": result[key] / results[0][key] for key in ("seconds", "driver_mib")}
-                line = "{rows:>9,} rows: {seconds:.0f} s ({seconds_growth:.1f}x), driver {driver_mib:.0f} MiB ({driver_mib_growth:.2f}x)"
+                line = "{rows:>9,} rows: {seconds:.0f} s ({seconds_growth:.1f}x), "
+                line += "driver {driver_mib:.0f} MiB ({driver_mib_growth:.2f}x)"
                 print(
                     json.dumps(result | growth) if settings.json else f"{name:8} {line.format_map(result | growth)}",
                     flush=True,

@@ -62,6 +62,7 @@ def run(job: Job) -> Summary:
         for name in ("media_encoded", "requests_generated", "prompt_tokens", "completion_tokens"):
             setattr(summary, name, flow.counts[name])
         flow.add_totals(summary, started)
+        summary.find_slowest_stage(flow.busy)
         publisher.finish(summary)
     return summary
 
@@ -115,6 +116,7 @@ class _Flow:
         self._planner, self._stack = planner, stack
         self._recipe, self._state, self._progress = planner.recipe, planner.state, planner.progress
         self.counts: Counter[str] = Counter()
+        self.busy: dict[str, float] = {}
         self._placed: tuple[Cluster, Placement] | None = None
 
     def connect(self) -> tuple[Cluster, Placement]:
@@ -197,6 +199,8 @@ class _Flow:
 
     def _count(self, stage: Stage, parcel: Parcel) -> None:
         self.counts.update(parcel.counts)
+        for name, seconds in parcel.busy.items():
+            self.busy[name] = self.busy.get(name, 0.0) + seconds
         stage.advance(parcel.counts["requests_generated"] + parcel.counts["requests_failed"])
         for name, reason in parcel.failed_shards.items():
             self._planner.drop(name, reason)

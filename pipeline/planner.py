@@ -129,7 +129,9 @@ class Planner:
     def _checked(self, wave: list[Entry]) -> list[Entry]:
         """Refuse a job whose prompts do not fit the input's columns."""
         shards = [entry.indexed for entry in self.entries if entry.indexed]
-        if any(indexed.rows for indexed in shards):
+        if any(indexed.rows_read for indexed in shards):
+            if not any(indexed.media_refs for indexed in shards):
+                self.progress.say("No row holds media. If some should, name their columns in input.media.")
             columns = output.unified_columns(self.entries).names
             for name, task in self.recipe.job.tasks.items():
                 Prompter(name, task).check_columns(columns)

@@ -67,11 +67,13 @@ def preview_rows(job: Job, rows: int, decoded: bool = True) -> Iterator[PreviewR
     prompters = [Prompter(name, task) for name, task in job.tasks.items()]
     columns: dict[str, None] = {}
     faults: list[ShardError] = []
+    any_good = False
     for shard in discover(job.input, skip=job.own_folders):
         try:
             for batch in scan_batches(shard, job, limit=remaining):
                 for row in _preview_batch(job, shard, batch, prompters, decoded):
                     columns.update(dict.fromkeys(row.columns))
+                    any_good |= row.error is None
                     yield row
                 remaining = remaining and remaining - len(batch)
         except ShardError as error:
@@ -80,7 +82,7 @@ def preview_rows(job: Job, rows: int, decoded: bool = True) -> Iterator[PreviewR
             break
     if faults:
         raise faults[0]
-    for prompter in prompters:
+    for prompter in prompters if any_good else ():
         prompter.check_columns(columns)
 
 
@@ -91,6 +93,7 @@ def _preview_batch(
     infos = {record["place"]: [MediaInfo(**media) for media in record["media"]] for record in records}
     wanted = {place: media for place, media in infos.items() if media and decoded}
     fetched = dict(fetch_media(shard, job, wanted, None)) if wanted else {}
+    has_prompts = any(record["messages"] for record in records)
     for record in records:
         columns = {
             name.removeprefix(USER_PREFIX): value for name, value in record.items() if name.startswith(USER_PREFIX)
@@ -101,7 +104,7 @@ def _preview_batch(
         )
         try:
             for prompter in prompters:
-                if record["messages"] or job.tasks[prompter.name].prompt is not None:
+                if has_prompts or job.tasks[prompter.name].prompt is not None:
                     kinds = [info.kind for info in row.infos]
                     row.messages[prompter.name] = prompter.conversation(columns, kinds, record["messages"])
             encoded = fetched.get(place, [])

@@ -6,6 +6,17 @@ from typing import Any
 
 from pipeline.state.manifest import Entry
 
+_ADVICE = {
+    "index": "add CPUs, or set dedupe.by: bytes to skip the first decode",
+    "group": "lower run.partition_rows to spread it over more CPUs",
+    "loading": "the model's start-up outweighs this much work; for a long job, raise run.wave_shards",
+    "fetch": "run nearer the storage, or on more CPUs",
+    "prepare": "add CPUs, or lower model.max_pixels or model.max_tiles",
+    "encoder": "raise encoder.replicas, or lower model.max_pixels or model.max_tiles",
+    "engine": "raise engine.replicas, or lower the tasks' max_tokens",
+    "assemble": "lower run.partition_rows to spread it over more CPUs",
+}
+
 
 @dataclass
 class Totals:
@@ -87,7 +98,16 @@ class Summary(Totals):
     requests_generated: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    busy_seconds: dict[str, float] = field(default_factory=dict)  # what each part of `infer` would take alone
+    slowest_stage: str | None = None
     output: str = ""
+
+    def find_slowest_stage(self, busy: dict[str, float]) -> None:
+        self.busy_seconds = {name: round(seconds, 2) for name, seconds in busy.items()}
+        if busy:
+            costs = {name: seconds for name, seconds in (self.seconds | busy).items() if name in _ADVICE}
+            costs["loading"] = self.seconds["infer"] - sum(busy.values())
+            self.slowest_stage = max(costs, key=costs.__getitem__)
 
     def __str__(self) -> str:
         lines = self._table(
@@ -95,6 +115,8 @@ class Summary(Totals):
             f"{self.requests_generated:,} generated{_saved(self.requests_generated, self.requests)}",
         )
         lines.append("Seconds   " + ", ".join(f"{name} {value:.1f}" for name, value in self.seconds.items()))
+        if self.slowest_stage:
+            lines.append(f"Slowest   {self.slowest_stage}: {_ADVICE[self.slowest_stage]}")
         lines.append(f"Output    {self.output}")
         return "\n".join(lines)
 

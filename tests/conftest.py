@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,24 @@ os.environ.update(
 )
 # Ray's workers and the commands under test import the stand-in engine from here.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+
+
+# Programs that `make install` cannot fetch, by the marker of the tests that need them.
+PROGRAMS = {
+    "s3": ["weed"],
+    "browser": ["chromium", "chromedriver"],
+    "kubernetes": ["kube-apiserver", "etcd", "kubectl"],
+}
+
+
+def pytest_runtest_setup(item):
+    """A missing program skips its tests, but fails them under .ci/run, which installs it."""
+    path = os.pathsep.join([os.environ["PATH"], str(item.config.rootpath / ".tools/bin")])
+    for marker in item.iter_markers():
+        for program in PROGRAMS.get(marker.name, ()):
+            if not shutil.which(program, path=path):
+                stop = pytest.fail if os.getenv("MMPIPE_CI") else pytest.skip
+                stop(f"{program} is not installed; .ci/run shows how to install it")
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def data_context(**settings: Any) -> Iterator[DataContext]:
 
 def from_values(values: Sequence[object]) -> Dataset:
     """One block, and so one task, for each value."""
-    return ray.data.from_arrow([pack(value) for value in values])
+    return ray.data.from_blocks([pack(value) for value in values])
 
 
 def map_blocks(dataset: Dataset, function: Callable[..., Any], *arguments: object, **options: Any) -> Dataset:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from pipeline.records import Shard
 from pipeline.runtime import dataflow
 from pipeline.runtime.actors import EncoderActor, EngineActor
 from pipeline.runtime.cluster import on_node, wait_for_gpus
+from pipeline.runtime.interrupts import before_interrupts
 from pipeline.runtime.placement import Cluster, Placement, Pool
 from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
@@ -64,20 +66,46 @@ def infer(
     work: Sequence[tuple[Shard, Work]],
     report: Callable[[Parcel], None],
 ) -> None:
-    """Answer the work. `report` gets each finished parcel, and may raise to stop."""
+    """Answer the work. `report` gets each finished parcel, with `busy` spread over its pools, and may raise."""
+    placement = _no_larger_than_work(placement, [part for _, part in work])
+    workers = {
+        "fetch": min(len(work), _readers(cluster, placement)),
+        "prepare": max(1, cluster.cpus),
+        "encoder": placement.encoders.most if placement.encoders else 1,
+        "engine": placement.engines.most,
+    }
     if placement.device == "gpu":
         wait_for_gpus(placement, recipe.job.run.gpu_wait_seconds)
     ledger = ray.remote(Ledger).options(**on_node(ray.get_runtime_context().get_node_id())).remote()
+    stop = partial(_stop_engines, ledger)
     try:
-        with closing(dataflow.results(_dataset(recipe, state, run, cluster, placement, work, ledger))) as parcels:
-            try:
-                for parcel in parcels:
+        dataset = _dataset(recipe, state, run, cluster, placement, work, ledger)
+        # Ray kills the actors as soon as an exception passes through its iterator, so they are stopped first.
+        with before_interrupts(stop), closing(dataflow.results(dataset)) as parcels:
+            for parcel in parcels:
+                parcel.busy = {stage: seconds / workers[stage] for stage, seconds in parcel.busy.items()}
+                try:
                     report(parcel)
-            except BaseException:
-                _stop_engines(ledger)
-                raise
+                except Exception:
+                    stop()
+                    raise
     finally:
         ray.kill(ledger)
+
+
+def _no_larger_than_work(placement: Placement, parts: Sequence[Work]) -> Placement:
+    """Start no actor that could never get an item."""
+    items = sum(part.items for part in parts)
+
+    def fitted(pool: Pool) -> Pool:
+        return replace(pool, least=min(pool.least, items), most=min(pool.most, items))
+
+    encoders = placement.encoders and fitted(placement.encoders)
+    return replace(placement, engines=fitted(placement.engines), encoders=encoders)
+
+
+def _readers(cluster: Cluster, placement: Placement) -> int:
+    return max(1, cluster.cpus // 2, 2 * (placement.engines.most - 1))
 
 
 def _dataset(
@@ -106,7 +134,7 @@ def _dataset(
 
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
     # fusing the stages.
-    readers = TaskPoolStrategy(size=max(1, cluster.cpus // 2, 2 * (engines.most - 1)))
+    readers = TaskPoolStrategy(size=_readers(cluster, placement))
     fetcher = Fetcher(recipe, state, parcel_requests)
     dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers)
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))

@@ -42,7 +42,7 @@ class Encoder:
         self._running: dict[str, Future[np.ndarray]] = {}
         self._cache: OrderedDict[str, Future[np.ndarray]] = OrderedDict()
         self._room = config.cache_mib << 20
-        self._reported = {"media_encoded": 0, "encode_ms": 0}
+        self._reported = 0, 0.0
 
     def __call__(self, parcel: Parcel) -> Parcel:
         with self._lock:
@@ -57,12 +57,10 @@ class Encoder:
                 item.media, item.error = [], error
         with self._lock:
             self._cache_finished()
-            totals = {
-                "media_encoded": self._runner.encoded,
-                "encode_ms": int(1000 * self._runner.busy_seconds),
-            }
-            parcel.counts.update({name: total - self._reported[name] for name, total in totals.items()})
-            self._reported = totals
+            encoded, busy = self._runner.encoded, self._runner.busy_seconds
+            parcel.counts["media_encoded"] = encoded - self._reported[0]
+            parcel.busy["encoder"] = busy - self._reported[1]
+            self._reported = encoded, busy
         return parcel
 
     def _submit(self, key: str, media: Prepared) -> Future[np.ndarray]:

@@ -7,6 +7,9 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -54,7 +57,8 @@ class Generator:
         self._flushing = asyncio.Lock()
         self._parcels: set[asyncio.Task[Any]] = set()
         self._unstored: list[dict[str, Any]] = []
-        self._answered = False
+        self._answered = self._stopping = False
+        self._busy = 0.0  # seconds at full capacity that no parcel has reported yet
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="mmpipe-engine", daemon=True).start()
         self._engine = open_engine(recipe.family, spec)
@@ -68,10 +72,11 @@ class Generator:
     def __call__(self, parcel: Parcel) -> Parcel:
         if self._heartbeat.done():
             self._heartbeat.result()
-            raise MmpipeError("The run is stopping.")
         if parcel.items:
-            self._wait(self._answer_parcel(parcel))
-        return Parcel([], parcel.counts, parcel.failed_shards)
+            # A stopping run drops its parcels quietly: an error would end other engines before they store theirs.
+            with suppress(CancelledError):
+                self._wait(self._answer_parcel(parcel))
+        return replace(parcel, items=[])
 
     def close(self) -> None:
         self._heartbeat.cancel()
@@ -90,6 +95,7 @@ class Generator:
             if time.monotonic() - flushed >= _FLUSH_SECONDS:
                 flushed = time.monotonic()
                 await self._flush()
+        self._stopping = True
         for task in self._parcels:
             task.cancel()
         await self._flush()
@@ -105,6 +111,8 @@ class Generator:
                 del self._unstored[:count]
 
     async def _answer_parcel(self, parcel: Parcel) -> None:
+        if self._stopping:
+            return
         task = asyncio.current_task()
         assert task
         self._parcels.add(task)
@@ -113,6 +121,7 @@ class Generator:
             deaths = await self._ledger("begin", name)
             ask = self._ask_alone if deaths >= _DEATHS else self._ask_together
             await asyncio.gather(*(self._answer_item(item, ask, parcel.counts) for item in parcel.items))
+            parcel.busy["engine"], self._busy = self._busy, 0.0
             await self._ledger("end", name)
         finally:
             self._parcels.discard(task)
@@ -151,7 +160,10 @@ class Generator:
 
     async def _ask_together(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
         async with self._slots:
-            return await self._ask(request, media)
+            started = time.perf_counter()
+            result = await self._ask(request, media)
+            self._busy += (time.perf_counter() - started) / self._capacity
+            return result
 
     async def _ask_alone(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
         """With the engine to itself, so that a death is this request's doing."""

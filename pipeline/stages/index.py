@@ -52,6 +52,7 @@ class Indexer:
             columns=encode_schema(user_columns(rows).schema),
             rows=len(rows),
             rows_seen=scanned["rows_seen"],
+            rows_read=rows["error"].null_count,
             rows_failed=int((~asked.all(axis=0)).sum()),
             media_refs=len(pc.list_flatten(rows["media"])),
             requests=int(asked.sum()),

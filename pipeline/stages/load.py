@@ -19,6 +19,11 @@ PARCEL_ROWS = 4096
 _PARCEL_BYTES = 32 << 20  # of encoded media
 
 
+def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
+    parcel.busy[stage] = time.perf_counter() - started
+    return parcel
+
+
 @dataclass(frozen=True)
 class Fetcher:
     recipe: Recipe
@@ -29,6 +34,7 @@ class Fetcher:
         shard, work_uri = source
         parcel = Parcel()
         rows = requests = size = 0
+        started = time.perf_counter()
         try:
             for item in self._items(shard, work_uri):
                 parcel.items.append(item)
@@ -36,13 +42,13 @@ class Fetcher:
                 requests += len(item.requests)
                 size += sum(map(len, item.media))
                 if rows >= PARCEL_ROWS or requests >= self.parcel_requests or size >= _PARCEL_BYTES:
-                    yield parcel
-                    parcel = Parcel()
+                    yield _timed(parcel, "fetch", started)
+                    parcel, started = Parcel(), time.perf_counter()
                     rows = requests = size = 0
         except ShardError as error:
             parcel.failed_shards[shard.name] = str(error)
         if parcel.items or parcel.failed_shards:
-            yield parcel
+            yield _timed(parcel, "fetch", started)
 
     def _items(self, shard: Shard, work_uri: str) -> Iterator[Item]:
         work = tables.read_table(work_uri)
@@ -85,8 +91,7 @@ class Preparer:
                 item.media = [self._prepare(*pair) for pair in zip(item.media, item.infos, strict=True)]
             except RowError as error:
                 item.media, item.error = [], error
-        parcel.counts["prepare_ms"] += round(1000 * (time.perf_counter() - started))
-        return parcel
+        return _timed(parcel, "prepare", started)
 
     def _prepare(self, data: bytes, info: MediaInfo) -> Any:
         media = decode(data, info.kind, self.recipe.job.media)

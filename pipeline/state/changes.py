@@ -21,6 +21,7 @@ def stored_settings(recipe: Recipe) -> dict[str, Any]:
 def stored_source(job: Job) -> dict[str, Any]:
     sections = {name: asdict(getattr(job, name)) for name in ("input", "media", "dedupe")}
     sections["input"]["uri"] = storage.redact(storage.absolute(job.input.uri))
+    sections["model"] = {"name": job.model and storage.redact(job.model.name)}
     return json.loads(json.dumps(sections))
 
 

@@ -23,6 +23,7 @@ class Indexed:
     columns: str  # the user's columns, as a serialised Arrow schema in base64
     rows: int
     rows_seen: int  # before sampling and filtering
+    rows_read: int  # without an error of their own; a task may still fail on them
     rows_failed: int
     media_refs: int
     requests: int

@@ -1,0 +1,27 @@
+"""What a cluster can tell mmpipe about its nodes. The Kubernetes manifests say all of it."""
+
+import os
+import re
+
+from pipeline.errors import ConfigError
+
+# Open-source Ray does not tell a driver how far its autoscaler can go.
+GPU_NODES = "MMPIPE_GPU_NODES"
+
+# A node labelled head, encoder or engine is kept for that, and one without the label takes anything.
+# Otherwise an encoder could take one GPU of a node that an engine needs whole.
+ROLE_LABEL = "mmpipe/role"
+FOR_READERS = {ROLE_LABEL: "!head"}
+FOR_ENCODERS = {ROLE_LABEL: "!in(head,engine)"}
+FOR_ENGINES = {ROLE_LABEL: "!in(head,encoder)"}
+
+
+def declared_groups() -> list[tuple[int, int]]:
+    """GPUs a node, and the most nodes, of each group in the variable."""
+    text = os.environ.get(GPU_NODES, "").strip()
+    groups = []
+    for group in text.split(",") if text else ():
+        if not (match := re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", group.strip())):
+            raise ConfigError(f"{GPU_NODES} must list groups as NODESxGPUS, such as 3x8,2x1, not {text!r}.")
+        groups.append((int(match[2]), int(match[1])))
+    return groups

@@ -148,16 +148,35 @@ class ParquetReader(Reader):
             raise Damage("; ".join(faults[:3]))
 
     def _rows(self, batch: pa.RecordBatch, first: int, rows: Sequence[int]) -> Iterator[Record]:
-        batch = self._add_partitions(batch)
+        batch, errors = _without_bad_text(self._add_partitions(batch))
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for row in rows:
-            yield Record(self.source, row, row, ArrowRow(batch, columns, row - first), f"row {row}")
+            values = ArrowRow(batch, columns, row - first)
+            yield Record(self.source, row, row, values, f"row {row}", errors.get(row - first))
 
     def _add_partitions(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         for name, value in self.partitions.items():
             if name not in self._file.schema_arrow.names:
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
         return batch
+
+
+def _without_bad_text(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, dict[int, RowError]]:
+    """Arrow reads text that is not UTF-8 without complaint, and it would make the output unreadable."""
+    errors = {}
+    for at, name in enumerate(batch.schema.names):
+        try:
+            batch[at].validate(full=True)
+        except pa.ArrowInvalid:
+            values = []
+            for index, cell in enumerate(batch[at]):
+                try:
+                    values.append(cell.as_py())
+                except UnicodeDecodeError:
+                    values.append(None)
+                    errors[index] = RowError("bad_row", f"its {name} is not valid UTF-8")
+            batch = batch.set_column(at, batch.field(at), pa.array(values, batch[at].type))
+    return batch, errors
 
 
 def _is_file_struct(kind: pa.DataType) -> bool:

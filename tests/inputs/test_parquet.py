@@ -119,6 +119,12 @@ def test_columns_keep_their_types_and_values(tmp_path, condition):
     assert user.to_pylist() == expected.to_pylist()
 
 
+def test_text_that_is_not_utf8_spoils_only_its_row(tmp_path):
+    titles = pa.array([b"caf\xe9", b"tea"]).view(pa.string())
+    read = Read(write(tmp_path / "a.parquet", parquet({"title": titles, "image": [png(0), png(1)]})))
+    assert (read.column("title"), read.codes) == ([None, "tea"], ["bad_row", None])
+
+
 def test_an_empty_shard_is_typed(tmp_path):
     table = pa.schema({"n": pa.int16(), "image": pa.binary()}).empty_table()
     scan = Read(write(tmp_path / "a.parquet", parquet(table))).scans[0]

@@ -1,0 +1,100 @@
+"""Small pictures for the page, read from the job's input again."""
+
+import base64
+import io
+import os
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline import storage
+from pipeline.errors import MmpipeError, RowError
+from pipeline.job import Job
+from pipeline.jobfile import load_job
+from pipeline.media import images
+from pipeline.records import MediaInfo
+from pipeline.stages.scan import fetch_media
+from pipeline.status import IndexedShard, Snapshot
+
+SECONDS = 15.0  # for all of them
+_SIDE = 192
+_THREADS = 4
+
+
+@dataclass(frozen=True)
+class RowMedia:
+    """One row's images and clips, and where the input holds them."""
+
+    origin: IndexedShard
+    place: int
+    infos: list[MediaInfo]
+
+    @classmethod
+    def of(cls, origin: IndexedShard, scanned: dict[str, Any]) -> "RowMedia":
+        return cls(origin, scanned["place"], [MediaInfo(**info) for info in scanned["media"]])
+
+
+@dataclass(frozen=True)
+class Thumbnails:
+    pictures: dict[str, str]  # data URLs by media key
+    problem: str | None  # why some are missing
+
+
+def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collection[str]) -> Thumbnails:
+    """The images with these keys. An input that is gone, changed or slow costs pictures and never the page."""
+    wanted = {info.key for row in rows for info in row.infos if info.kind == "image" and info.key in keys}
+    by_shard: defaultdict[str, list[RowMedia]] = defaultdict(list)
+    for row in rows:
+        if any(info.key in wanted for info in row.infos):
+            by_shard[row.origin.shard.name].append(row)
+    pictures: dict[str, str] = {}
+    problems: list[str] = []
+    deadline = time.monotonic() + SECONDS
+
+    def read(own: list[RowMedia]) -> None:
+        origin, infos = own[0].origin, {row.place: row.infos for row in own}
+        try:
+            job = load_job({name: snapshot.manifest.source.get(name, {}) for name in ("input", "media", "dedupe")})
+            staging = snapshot.state.staging(origin.indexed.scan_id)
+            for place, contents in fetch_media(origin.shard, job, infos, staging):
+                if isinstance(contents, RowError):
+                    problems.append(_explain(origin, contents))
+                    continue
+                for info, data in zip(infos[place], contents, strict=True):
+                    if time.monotonic() > deadline:
+                        return
+                    if info.key in wanted and info.key not in pictures:
+                        pictures[info.key] = _shrink(data, job)
+        except (MmpipeError, RowError, OSError) as error:
+            problems.append(str(error))
+
+    pool = ThreadPoolExecutor(_THREADS)
+    done, _ = wait([pool.submit(read, own) for own in by_shard.values()], SECONDS)
+    pool.shutdown(wait=False, cancel_futures=True)
+    for future in done:
+        future.result()
+    made = dict(pictures)
+    if len(made) == len(wanted):
+        return Thumbnails(made, None)
+    reason = problems[0].rstrip(".") if problems else f"reading it took more than {SECONDS:g} s"
+    missing = f"{len(wanted) - len(made):,} of {len(wanted):,} pictures could not be read from the input again"
+    return Thumbnails(made, f"{missing} ({storage.redact(reason)}).")
+
+
+def _explain(origin: IndexedShard, error: RowError) -> str:
+    """A reader reports a shard that is gone as one that changed."""
+    shard = origin.shard
+    if storage.is_local(shard.uri) and not os.path.exists(shard.uri):
+        return f"{shard.uri} does not exist"
+    return error.message
+
+
+def _shrink(data: bytes, job: Job) -> str:
+    image = images.decode(data, job.media)
+    image.thumbnail((_SIDE, _SIDE))
+    file = io.BytesIO()
+    image.save(file, "WEBP", quality=70, method=2)
+    return "data:image/webp;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,5 +1,6 @@
 """SmolVLM-256M on real photos: the split path against plain vLLM and plain transformers."""
 
+import asyncio
 import pickle
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.engines import open_engine
 from pipeline.engines.agreement import TOLERANCES, judge
 from pipeline.engines.requests import Traced
 from pipeline.engines.trial import answer_cases, make_prompts
@@ -29,7 +31,7 @@ def runs():
     ask, both = "What is in this photo?", "What is in the first photo?"
     cases = {
         1: [case(cat, ask), case(cup, ask), case(cat, cup, both), case(cup, cat, both)],
-        4: [case(person, ask), case(photo("rocket")[:200], cup[100:300], both)],
+        4: [case(person, photo("rocket")[:200], both)],  # two rows of tiles, then one
     }
     return {
         tiles: (
@@ -40,11 +42,24 @@ def runs():
     }
 
 
+@pytest.fixture(scope="module")
+def prompts(runs):
+    return {tiles: make_prompts(family, spec_for("vllm"), cases) for tiles, (family, cases) in runs.items()}
+
+
+async def answer_runs(engine, runs, prompts):
+    answers = []
+    for tiles, (family, cases) in runs.items():
+        engine.family = family  # the tile limit changes layouts only, so one start serves both
+        answers += await generate_all(engine, prompts[tiles], cases)
+    return answers
+
+
 def check(ours, stock):
     verdicts = assert_agree(ours, stock, TOLERANCE)
     print(*verdicts, *(answer.text for answer in ours), sep="\n")
     assert "cat" in ours[0].text.lower() and "coffee" in ours[1].text.lower()
-    assert ours[4].prompt_tokens > 5 * 64
+    assert ours[4].prompt_tokens > (5 + 3) * 64
     assert all(a.text == b.text.strip() for a, b in zip(ours, stock, strict=True) if a.token_ids == b.token_ids)
     for first, second in ((0, 1), (2, 3)):
         assert ours[first].prompt_ids == stock[second].prompt_ids
@@ -52,20 +67,10 @@ def check(ours, stock):
 
 
 @pytest.mark.vllm
-def test_the_split_path_agrees_with_plain_vllm(host, runs, tmp_path):
-    spec = spec_for("vllm", PROBE)
-    host.start(runs[1][0], spec)
+def test_the_split_path_agrees_with_plain_vllm(host, runs, prompts, tmp_path):
+    host.start(runs[1][0], spec_for("vllm", PROBE))
     assert not list(filter(TOWER.search, host.run(describe_model)[0]["parameters"]))
-
-    async def answer_as(engine, family, prompts, cases):
-        engine.family = family  # the tile limit changes layouts only, so one start serves both
-        return await generate_all(engine, prompts, cases)
-
-    ours = [
-        answer
-        for family, cases in runs.values()
-        for answer in host.run(answer_as, family, make_prompts(family, spec, cases), cases)
-    ]
+    ours = host.run(answer_runs, runs, prompts)
     host.stop()
 
     exchange = tmp_path / "exchange"
@@ -79,13 +84,10 @@ def test_the_split_path_agrees_with_plain_vllm(host, runs, tmp_path):
     check(ours, [Traced(*fields) for fields in pickle.loads(exchange.read_bytes())])
 
 
-def test_the_transformers_engine_agrees_with_plain_transformers(runs):
-    ours, stock = (
-        [
-            answer
-            for family, cases in runs.values()
-            for answer in answer_cases(family, spec_for("transformers", embedded=embedded), cases)
-        ]
-        for embedded in (True, False)
-    )
-    check(ours, stock)
+def test_the_transformers_engine_agrees_with_plain_transformers(runs, prompts):
+    engine = open_engine(runs[1][0], spec_for("transformers"))
+    asyncio.run(engine.start())
+    ours = asyncio.run(answer_runs(engine, runs, prompts))
+    engine.close()
+    plain = spec_for("transformers", embedded=False)
+    check(ours, [answer for family, cases in runs.values() for answer in answer_cases(family, plain, cases)])

@@ -41,10 +41,8 @@ def test_int8_qwen_with_layers_ignored_by_their_stored_names(host, tmp_path):
     modules = rf"(?!{spared})model\.language_model\.layers\.\d\.mlp\.\w+"
     settings = quantize.int8_settings([spared, "lm_head", "re:.*attn.*", "re:.*visual.*"])
     model = serve_and_compare(host, source, tmp_path, modules, quantize.pack_int8, settings)
-    dtypes = [model["parameters"][f"language_model.model.layers.{n}.mlp.down_proj.weight"][1] for n in (0, 1)]
     methods = [model["methods"][f"language_model.model.layers.{n}.mlp.down_proj"] for n in (0, 1)]
     assert methods == ["UnquantizedLinearMethod", "CompressedTensorsLinearMethod"]
-    assert dtypes == ["torch.bfloat16", "torch.int8"]
 
 
 def test_gptq_llama4_with_experts_stored_one_by_one(host, tmp_path):

@@ -104,6 +104,9 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
         # Together these skip the warm-up, and the claim on most of the machine's memory.
         defaults["enforce_eager"] = True
         defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(family, spec)
+        if "kv_lora_rank" in family.text_config:
+            # The CPU's rotary kernel takes heads to be contiguous, and those of latent attention are not.
+            defaults["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     if spec.embedded:
         # Prompts arrive as tokens and the family decodes the answers. Inkling's own mode needs a tokenizer.
         defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": True, "tokenizer_mode": "hf"}

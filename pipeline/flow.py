@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 
 from pipeline import output, storage
-from pipeline.engines import engine_class
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.job import Job
 from pipeline.planner import Planner
@@ -19,7 +18,8 @@ from pipeline.records import Shard
 from pipeline.runtime import cluster, dataflow
 from pipeline.runtime.chatter import chatter_to
 from pipeline.runtime.compaction import merge_answers
-from pipeline.runtime.inference import engine_spec, infer
+from pipeline.runtime.inference import check_engine, engine_spec, infer
+from pipeline.runtime.metrics import Metrics
 from pipeline.runtime.placement import Cluster, Placement, place
 from pipeline.sources import discover
 from pipeline.stages.parcels import Parcel
@@ -117,6 +117,7 @@ class _Flow:
         self._recipe, self._state, self._progress = planner.recipe, planner.state, planner.progress
         self.counts: Counter[str] = Counter()
         self.busy: dict[str, float] = {}
+        self._metrics = Metrics(self._state.output, planner.manifest, self.counts)
         self._placed: tuple[Cluster, Placement] | None = None
 
     def connect(self) -> tuple[Cluster, Placement]:
@@ -125,12 +126,14 @@ class _Flow:
             return self._placed
         with self._progress.stage("start"):
             self._stack.enter_context(cluster.connected())
+            self._stack.enter_context(self._metrics.exported())
+            cluster.wait_for_worker(self._recipe.job.run.gpu_wait_seconds)
             cluster.require_shared({"output.uri": self._state.root, "output.state": self._state.answers_root})
             found = cluster.inspect_cluster()
             family = self._recipe.family
             placement = place(self._recipe.job, found, family.has_tower)
             family.check_parallel(*self._recipe.job.engine.ranks)
-            engine_class(placement.backend).check(family, engine_spec(self._recipe, placement))
+            cluster.beside_engines(partial(check_engine, family, engine_spec(self._recipe, placement)))
         self._progress.say(
             f"Engine: {placement.backend} on the {placement.device.upper()} ({placement.backend_reason})"
         )
@@ -185,6 +188,7 @@ class _Flow:
         folder = self._state.path("work", self._planner.run)
         storage.remove_tree(self._state.path("work"))
         work = self._planner.group(entries, folder)
+        self._metrics.count_reuse(entries, work)
         if work:
             with self._progress.stage("infer", sum(part.requests for _, part in work), "requests") as stage:
                 infer(
@@ -202,6 +206,8 @@ class _Flow:
         for name, seconds in parcel.busy.items():
             self.busy[name] = self.busy.get(name, 0.0) + seconds
         stage.advance(parcel.counts["requests_generated"] + parcel.counts["requests_failed"])
+        for warning in parcel.warnings:
+            self._progress.say(warning)
         for name, reason in parcel.failed_shards.items():
             self._planner.drop(name, reason)
         failed = self.counts["requests_failed"]

@@ -53,10 +53,11 @@ class Stage:
 
 
 def _own_stderr() -> TextIO:
-    if sys.stderr is not sys.__stderr__:  # a notebook, or a caller's own redirection
-        return sys.stderr
+    stderr: TextIO = sys.stderr
+    if sys.__stderr__ is None or stderr is not sys.__stderr__:  # a notebook, or a caller's own redirection
+        return stderr
     descriptor = os.dup(2)
-    stream = os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False)
+    stream = os.fdopen(descriptor, "w", encoding=stderr.encoding, errors="backslashreplace", closefd=False)
     weakref.finalize(stream, os.close, descriptor)
     return stream
 

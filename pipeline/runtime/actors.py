@@ -1,8 +1,12 @@
 """The encoder and engine stages as Ray Data actors."""
 
+import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +19,10 @@ class _StageActor:
     def __init__(self, build: Callable[[], Any]) -> None:
         self._stage: Any = None
         self._failure: Exception | None = None
+        self._warnings: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        handler = QueueHandler(self._warnings)
+        handler.setLevel(logging.WARNING)
+        logging.getLogger("pipeline").addHandler(handler)
         try:
             self._stage = build()
         except Exception as error:
@@ -28,7 +36,11 @@ class _StageActor:
             raise self._failure
         try:
             for parcel in unpack(block):
-                yield pack(self._stage(parcel))
+                done = self._stage(parcel)
+                with suppress(Empty):
+                    while True:
+                        done.warnings.append(self._warnings.get_nowait().getMessage())
+                yield pack(done)
         except EngineDeadError:
             # Ray restarts a dead actor and redoes its tasks; an exception would end the job instead.
             traceback.print_exc()

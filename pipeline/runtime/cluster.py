@@ -9,10 +9,12 @@ from importlib import metadata
 from typing import Any, Literal
 
 import ray
+from ray.exceptions import GetTimeoutError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError
+from pipeline.runtime.nodes import FOR_ENCODERS, FOR_ENGINES, declared_groups
 from pipeline.runtime.placement import Cluster, Placement
 
 _UNLIMITED_NODES = 1000
@@ -40,18 +42,40 @@ def on_node(node_id: str) -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}}
 
 
+def wait_for_worker(seconds: float) -> None:
+    """A cluster at zero shows nothing of its workers until a task asks for one."""
+    if not any(node["Resources"].get("CPU") for node in _live_nodes()):
+        try:
+            ray.get(ray.remote(num_cpus=1)(lambda: None).remote(), timeout=seconds)
+        except GetTimeoutError:
+            raise MmpipeError(f"No node with a CPU joined within run.gpu_wait_seconds ({seconds:g} s).") from None
+
+
+def beside_engines(function: Callable[[], Any]) -> Any:
+    """Call it on a GPU node, else on a worker: the head may have other packages."""
+    node = max(
+        _live_nodes(),
+        key=lambda node: [bool(node["Resources"].get(name)) for name in ("GPU", "CPU")],
+    )
+    if node["NodeID"] == ray.get_runtime_context().get_node_id():
+        return function()
+    try:
+        return _call_on([node], lambda: function())[0]
+    except RayTaskError as error:
+        raise error.cause from None
+
+
 def inspect_cluster() -> Cluster:
     nodes = _live_nodes()
     counts = [int(node["Resources"].get("GPU", 0)) for node in nodes]
-    groups = _growable_groups()
+    groups = declared_groups() or _growable_groups()
     gpus = max(sum(counts), sum(size * most for size, most in groups))
-    gpu_node = next((node for node, count in zip(nodes, counts, strict=True) if count), None)
     return Cluster(
         cpus=int(sum(node["Resources"].get("CPU", 0) for node in nodes)),
         gpus=gpus,
         node_gpus=max([*counts, *(size for size, _ in groups)]),
         can_grow=gpus > sum(counts),
-        vllm=_call_on([gpu_node], vllm_build)[0] if gpu_node else vllm_build(),
+        vllm=beside_engines(vllm_build),
     )
 
 
@@ -77,9 +101,11 @@ def wait_for_gpus(placement: Placement, seconds: float) -> None:
         bundles = [{"GPU": 1.0}] * int(engines.gpus * engines.least)
     else:
         bundles = [{"GPU": engines.gpus}] * engines.least
+    places = [FOR_ENGINES] * len(bundles)
     if encoders:
         bundles += [{"GPU": encoders.gpus}] * encoders.least
-    group = placement_group(bundles)
+        places += [FOR_ENCODERS] * encoders.least
+    group = placement_group(bundles, bundle_label_selector=places)
     try:
         if not group.wait(seconds):
             wanted = sum(bundle["GPU"] for bundle in bundles)

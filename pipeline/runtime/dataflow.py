@@ -1,6 +1,6 @@
 """Runs plain stage functions on Ray Data. Only small records, one or so a shard, come back to the driver."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa
         yield pack(function(value))
 
 
-def results(dataset: Dataset) -> Iterator[Any]:
+def results(dataset: Dataset) -> Generator[Any, None, None]:
     """Run a dataset of packed values. A worker's error is raised as itself, if it is one of ours or an OSError."""
     try:
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

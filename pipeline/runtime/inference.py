@@ -15,12 +15,15 @@ from ray.exceptions import RayError
 
 from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
+from pipeline.models.base import Family
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.runtime import dataflow
 from pipeline.runtime.actors import EncoderActor, EngineActor
 from pipeline.runtime.cluster import on_node, wait_for_gpus
 from pipeline.runtime.interrupts import before_interrupts
+from pipeline.runtime.metrics import watch_queues
+from pipeline.runtime.nodes import FOR_ENCODERS, FOR_ENGINES, FOR_READERS
 from pipeline.runtime.placement import Cluster, Placement, Pool
 from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
@@ -55,6 +58,10 @@ def engine_spec(recipe: Recipe, placement: Placement, work: Sequence[Work] = ())
         spans_nodes=placement.spans_nodes,
         adapters=recipe.adapters,
     )
+
+
+def check_engine(family: Family, spec: EngineSpec) -> None:
+    engine_class(spec.backend).check(family, spec)
 
 
 def infer(
@@ -130,18 +137,19 @@ def _dataset(
     with dataflow.data_context(target_max_block_size=1) as context:
         queues = (recipe.job.run.queue_mib or 0) << 20 or 2 * engine_queue * engines.most
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queues)
+        watch_queues(context, state.output)
         dataset = dataflow.from_values([(shard, part.uri) for shard, part in work])
 
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
     # fusing the stages.
     readers = TaskPoolStrategy(size=_readers(cluster, placement))
     fetcher = Fetcher(recipe, state, parcel_requests)
-    dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers)
+    dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers, label_selector=FOR_READERS)
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))
 
     if encoders and spec.max_media:
         encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most)
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, encoders.gpus)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, encoders.gpus, FOR_ENCODERS)
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)
@@ -150,8 +158,8 @@ def _dataset(
     if placement.spans_nodes:  # its GPUs are in its own placement group, but vLLM must start beside one
         gpu_nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
         where = {"ray.io/node-id": f"in({','.join(gpu_nodes)})"}
-        return _map_actors(dataset, EngineActor, generator, engines, engine_calls, 0, where)
-    return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engines.gpus)
+        return _map_actors(dataset, EngineActor, generator, engines, engine_calls, 0, where | FOR_ENGINES)
+    return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engines.gpus, FOR_ENGINES)
 
 
 def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int) -> int:

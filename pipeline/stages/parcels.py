@@ -28,6 +28,7 @@ class Parcel:
     items: list[Item] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # what each stage did for it
     busy: dict[str, float] = field(default_factory=dict)  # seconds of one worker's time, by stage
+    warnings: list[str] = field(default_factory=list)  # that the user should see
     failed_shards: dict[str, str] = field(default_factory=dict)  # name to reason
 
 

@@ -36,8 +36,8 @@ def row_sampling(task: TaskConfig, own: str | None, row_id: str) -> Sampling:
         values |= json.loads(own)
     if not values["temperature"]:
         return Sampling(values["max_tokens"], stop=tuple(values["stop"]))
-    seed = int(hash_values(values["seed"], row_id)[:15], 16)
-    return Sampling(**values | {"seed": seed, "stop": tuple(values["stop"])})
+    values.update(seed=int(hash_values(values["seed"], row_id)[:15], 16), stop=tuple(values["stop"]))
+    return Sampling(**values)
 
 
 class _TaskRequests:

@@ -40,6 +40,7 @@ class Family(ABC):
 
     name: str
     has_tower: bool = True  # False for models that only stock vLLM can encode for
+    patches_per_row: int = 4  # the tower's work for one embedding row; it sizes the queues
     size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
     takes_lora: ClassVar[bool] = True
     takes_pipeline_stages: ClassVar[bool] = True

@@ -29,12 +29,12 @@ from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
 from pipeline.stages.group import Work
 from pipeline.stages.ledger import Ledger
-from pipeline.stages.load import PARCEL_ROWS, Fetcher, Preparer
+from pipeline.stages.load import Fetcher, Preparer, parcel_rows
 from pipeline.stages.parcels import Parcel, pack, unpack
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 
-_ENCODER_CALLS = 6  # parcels inside one encoder: enough to fill its next batch while one runs
+_ENCODER_CALLS = 10  # parcels inside one encoder: enough to fill its next batch while one runs
 _MAX_ENGINE_CALLS = 256
 _STOP_SECONDS = 20.0
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
@@ -167,7 +167,7 @@ def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_r
     items = sum(part.items for part in parts)
     requests = sum(part.requests for part in parts) / items
     rows = max(1.0, sum(part.embedding_rows for part in parts) / items)
-    parcel_items = math.ceil(min(parcel_requests / requests, PARCEL_ROWS / rows))
+    parcel_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family) / rows))
     parcel_bytes = parcel_items * rows * recipe.family.hidden_size * 2
     wanted = math.ceil(2 * capacity / (parcel_items * requests))
     return max(2, min(wanted, int((recipe.job.engine.queue_mib << 20) // parcel_bytes), _MAX_ENGINE_CALLS))

@@ -8,15 +8,20 @@ from typing import Any
 from pipeline import tables
 from pipeline.errors import RowError, ShardError
 from pipeline.media import decode
+from pipeline.models.base import Family
 from pipeline.recipe import Recipe
 from pipeline.records import MediaInfo, Shard
 from pipeline.stages.parcels import Item, Parcel
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
 
-# A parcel closes at any of these. 4,096 embedding rows are at most about 50 MB, as pixels or embeddings.
-PARCEL_ROWS = 4096
-_PARCEL_BYTES = 32 << 20  # of encoded media
+_PARCEL_PATCHES = 32_768  # half of a tower's batch on a GPU, and about 25 MB of pixels
+_PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
+
+
+def parcel_rows(family: Family) -> int:
+    """The embedding rows at which a parcel closes."""
+    return min(_PARCEL_PATCHES // family.patches_per_row, _PARCEL_BYTES // (2 * family.hidden_size))
 
 
 def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
@@ -32,6 +37,7 @@ class Fetcher:
 
     def __call__(self, source: tuple[Shard, str]) -> Iterator[Parcel]:
         shard, work_uri = source
+        most_rows = parcel_rows(self.recipe.family)
         parcel = Parcel()
         rows = requests = size = 0
         started = time.perf_counter()
@@ -41,7 +47,7 @@ class Fetcher:
                 rows += sum(self.recipe.family.layout(info).rows for info in item.infos)
                 requests += len(item.requests)
                 size += sum(map(len, item.media))
-                if rows >= PARCEL_ROWS or requests >= self.parcel_requests or size >= _PARCEL_BYTES:
+                if rows >= most_rows or requests >= self.parcel_requests or size >= _PARCEL_BYTES:
                     yield _timed(parcel, "fetch", started)
                     parcel, started = Parcel(), time.perf_counter()
                     rows = requests = size = 0

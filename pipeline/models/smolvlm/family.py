@@ -37,6 +37,7 @@ class SmolVLM(Family):
             self._limit_tiles(config.max_tiles)
         patches = self.tile_size // checkpoint.config["vision_config"].get("patch_size", 32)
         self.tile_rows: int = (patches // checkpoint.config.get("scale_factor", 2)) ** 2
+        self.patches_per_row = patches**2 // self.tile_rows
         self.media_tokens = {"image": self.marker("<image>")}
         self._layouts: dict[tuple[int, int], Layout] = {}
 

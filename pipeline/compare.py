@@ -99,7 +99,7 @@ def compare(job: Job, rows: int) -> Comparison:
         answer_apart(family, replace(spec, embedded=embedded), list(cases.values())) for embedded in (True, False)
     )
     dtype = family.resolve_dtype(spec.device)
-    pairs = [_pair(*name, *answers, dtype) for name, *answers in zip(cases, split, stock, strict=True)]
+    pairs = [_pair(*name, ours, theirs, dtype) for name, ours, theirs in zip(cases, split, stock, strict=True)]
     return Comparison(spec.backend, dtype, pairs, skipped)
 
 

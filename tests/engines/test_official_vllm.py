@@ -94,6 +94,12 @@ def test_the_front_end_hands_embeddings_to_the_plugin_model(report, requests, na
         assert seen["positions"] == ours.tolist()
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_loading_sharding_quantisation_and_lora_stay_vllms(report, name):
+    changed = {hook for hook in report[name]["hooks"] if not hook.startswith("supports_")} - OURS
+    assert changed == {"embed_multimodal", *(("__init__", "load_weights") if name == "inkling" else ())}
+
+
 def test_every_argument_that_we_pass_exists(requests, tmp_path):
     family = requests["llama4"][0]
     passed = set(lora.engine_arguments([write_adapter(family.config.name, tmp_path)], "gpu"))

@@ -96,6 +96,14 @@ def test_an_engine_refuses_what_it_cannot_run(family, spec, message):
         open_engine(family, spec)
 
 
+@pytest.mark.parametrize(("name", "message"), [("inkling", "only on GPUs"), ("qwen3_5", "only in bfloat16")])
+def test_what_vllms_cpu_build_lacks_is_refused(tmp_path, name, message):
+    family = tiny_family(name, tmp_path, "float32")
+    with pytest.raises(ConfigError, match=message):
+        open_engine(family, spec_for("vllm"))
+    open_engine(family, spec_for("vllm", device="gpu"))
+
+
 def test_an_engine_of_your_own_is_found_by_name(family):
     engine = open_engine(family, spec_for("pipeline.engines.transformers.engine:TransformersEngine"))
     assert type(engine) is engine_class("transformers")

@@ -108,6 +108,8 @@ class TransformersEngine(Engine):
         if self.spec.device == "gpu":  # ROCm answers to this name too
             device = torch.device("cuda", 0)
             torch.cuda.set_per_process_memory_fraction(float(self.spec.gpu_memory), device)
+            # cuDNN's attention plans afresh for each new length, which is every step of decoding.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         else:
             torch.set_num_threads(cpu_threads(self.spec))
         module = importlib.import_module(str(family_module(self.family, "language")))

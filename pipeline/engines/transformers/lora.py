@@ -22,7 +22,7 @@ class Adapters:
         self._peft: Any = None
         for name, location in locations.items():
             self._load(language, self._numbers[name], location)
-        if self._merged:
+        if self._merged and self._peft is not None:
             self._peft.merge_and_unload()
         language.model.eval()
 

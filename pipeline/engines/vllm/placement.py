@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pipeline.engines.startup import ray_actor_id
 from pipeline.errors import ConfigError
+from pipeline.runtime.nodes import FOR_ENGINES
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -26,7 +27,9 @@ class Placement:
         name = f"mmpipe-engine-{ray_actor_id() or uuid.uuid4().hex}"
         with contextlib.suppress(ValueError):  # there is none
             ray.util.remove_placement_group(ray.util.get_placement_group(name))
-        self.group = ray.util.placement_group([{"GPU": 1}] * gpus, strategy="PACK", name=name)
+        self.group = ray.util.placement_group(
+            [{"GPU": 1}] * gpus, strategy="PACK", name=name, bundle_label_selector=[FOR_ENGINES] * gpus
+        )
 
     @property
     def removal_command(self) -> list[str]:

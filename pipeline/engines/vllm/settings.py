@@ -33,6 +33,8 @@ def check(family: Family, spec: EngineSpec) -> None:
         refuse_unknown_arguments(spec, argument_names(Path(package.origin).parent))
     if spec.spans_nodes and spec.config.data_parallel > 1:
         raise ConfigError("engine.args.data_parallel_size cannot span nodes: raise engine.replicas instead.")
+    if spec.device == "cpu":
+        _check_cpu(family, spec)
     if not spec.embedded:
         return
     if "mm_processor_kwargs" in arguments:
@@ -45,6 +47,22 @@ def check(family: Family, spec: EngineSpec) -> None:
             raise ConfigError(f"engine.args.{name} must be true to take embeddings: remove it, or {WAY_ROUND}.")
     plugin_model(family)
     _check_entry_point()
+
+
+def runs_on_cpu(family: Family) -> bool:
+    """Whether vLLM has CPU kernels for the family's language model."""
+    return family.name != "inkling"
+
+
+def _check_cpu(family: Family, spec: EngineSpec) -> None:
+    if not runs_on_cpu(family):
+        raise ConfigError(f"vLLM runs {family.config.name} only on GPUs: set engine.backend to transformers.")
+    dtype = spec.config.arguments.get("dtype", family.resolve_dtype("cpu"))
+    if family.needs_bfloat16_on_cpu and dtype in ("float32", "float16"):
+        raise ConfigError(
+            f"On a CPU vLLM runs {family.config.name} only in bfloat16: "
+            "leave model.dtype unset, or set engine.backend to transformers."
+        )
 
 
 def argument_names(package: Path) -> set[str]:

@@ -10,6 +10,8 @@ from tests.support.checkpoints.parts import Weights, llama_config
 class StandIn(Inkling):
     """Its plugin model is the one in this package."""
 
+    name = "inkling_stand_in"
+
 
 def write_stand_in(folder):
     """Inkling's config, tokenizer, towers and speculative weights. Returns the family and the Llama's weights."""

@@ -1,0 +1,3 @@
+from pipeline.models.inkling.tower import load
+
+__all__ = ["load"]

@@ -20,7 +20,7 @@ from pipeline.state.manifest import Entry, Indexed, open_output
 Result = TypeVar("Result")
 
 FAILURE_COLUMNS = ["row_id", "source", "source_row", "error"]
-_LOOK_UP_KEYS = 250_000  # a look-up may read the whole answer store, so shards share one
+_LOOK_UP_KEYS = 500_000  # a look-up may read the whole answer store, so shards share one
 _REMOTE_READS = 8
 
 
@@ -53,8 +53,8 @@ class Snapshot:
         self.shards = [IndexedShard(e.shard, e.indexed, self._published_failures(e)) for e in entries if e.indexed]
 
     @property
-    def model(self) -> str | None:
-        return self.manifest.source.get("model", {}).get("name")
+    def model(self) -> str:
+        return self.manifest.source.get("model", {}).get("name") or ""
 
     def status(self) -> "Status":
         """With no row counted as settled yet."""

@@ -21,13 +21,13 @@ def export_batch(uri: str, file: str, task: str | None = None) -> dict[str, Any]
     if "custom_id" not in snapshot.columns.names:
         raise ConfigError("The job's input was not OpenAI batch requests: its rows have no custom_id.")
     _check_target(snapshot, target)
-    shared = {"created": int(time.time()), "model": snapshot.model or snapshot.manifest.settings["model"]["weights"]}
-    columns = ["row_id", "custom_id", task, f"{task}_info", *({"url"} & set(snapshot.columns.names))]
+    created, model = int(time.time()), snapshot.model
+    columns = list({"row_id", "custom_id", task, f"{task}_info"} | ({"url"} & set(snapshot.columns.names)))
     counts = {"answered": 0, "failed": 0}
     with tempfile.TemporaryFile() as lines:
         for settled in snapshot.settled(snapshot.shards, columns):
             for row in (row for batch in settled.rows.to_batches(4096) for row in batch.to_pylist()):
-                line = _line(row, task, **shared)
+                line = _line(row, task, created, model)
                 counts["failed" if line["error"] else "answered"] += 1
                 lines.write(json.dumps(line).encode() + b"\n")
         _store(lines, target)

@@ -19,7 +19,7 @@ from pipeline.records import MediaInfo
 from pipeline.stages.scan import fetch_media
 from pipeline.status import IndexedShard, Snapshot
 
-SECONDS = 15.0  # for all of them
+SECONDS = 10.0  # for all of them
 _SIDE = 192
 _THREADS = 4
 

@@ -41,7 +41,7 @@ def export(tmp_path, begin):
 
 
 @pytest.mark.parametrize("in_memory_bytes", [1 << 20, 1])
-def test_every_request_gets_its_own_line_in_order(export, monkeypatch, in_memory_bytes):
+def test_every_request_gets_its_own_line_in_order(export, cheap_model, monkeypatch, in_memory_bytes):
     monkeypatch.setattr(batch_output, "_IN_MEMORY_BYTES", in_memory_bytes)
     text = 'caf\u00e9 "x"\n\u2028'
     requests = [chat("007", text), chat("copy", text), chat("many", "x", n=2), "{broken", chat("cut", "long")]
@@ -54,7 +54,7 @@ def test_every_request_gets_its_own_line_in_order(export, monkeypatch, in_memory
     first, copy, cut = (ChatCompletion.model_validate(lines[at]["response"]["body"], strict=True) for at in (0, 1, 4))
     assert first.choices[0].message.content == copy.choices[0].message.content == f"reply: {text}"
     assert (first.choices[0].finish_reason, cut.choices[0].finish_reason) == ("stop", "length")
-    assert first.usage.total_tokens == 10 and first.model != "other"
+    assert first.usage.total_tokens == 10 and first.model == str(cheap_model)
 
 
 def test_a_request_to_the_responses_endpoint_gets_a_response(export):

@@ -10,7 +10,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from pipeline import __version__
-from pipeline.errors import ConfigError, MmpipeError
+from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
+from pipeline.k8s import command as k8s
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -46,9 +47,13 @@ def _terminate(*_: object) -> None:
 
 
 def _complain(message: str) -> None:
+    print(f"mmpipe: {_redact(message)}", file=sys.stderr)
+
+
+def _redact(message: object) -> str:
     from pipeline.storage import redact
 
-    print(f"mmpipe: {redact(message)}", file=sys.stderr)
+    return redact(str(message))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,9 +84,11 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON alone on standard output")
         return sub
 
-    for sub in (add(_run), add(_plan)):
+    run = add(_run)
+    for sub in (run, add(_plan)):
         sub.add_argument("--update", action="store_true", help="redo an output that other settings produced")
         sub.add_argument("--retry-failed", action="store_true", help="try every failed row again")
+    run.add_argument("--skip-if-busy", action="store_true", help="exit 0, not 75, if a live run holds the output")
     peek = add(_peek)
     peek.add_argument("--rows", metavar="N", type=_count, default=10, help="how many; 0 for all")
     peek.add_argument("--save-images", metavar="DIR", help="write each normalised image as KEY.png")
@@ -89,7 +96,12 @@ def _parser() -> argparse.ArgumentParser:
     status = add(_status, takes_job=False)
     status.add_argument("--rows", metavar="N", type=_count, default=10, help="failed rows to list; 0 for all")
     status.add_argument("--answers", metavar="DIR", help="write the rows answered so far there, as Parquet")
+    add(_report, takes_job=False)
+    export = add(_export, takes_job=False)
+    export.add_argument("file", metavar="FILE", help="the JSON Lines file to write")
+    export.add_argument("--task", metavar="NAME", help="which task, if the job has several")
     add(_prune, takes_job=False)
+    k8s.add_flags(add(_k8s))
     return parser
 
 
@@ -121,7 +133,12 @@ def _run(arguments: argparse.Namespace) -> int:
     job = _job(arguments)
     from pipeline import flow
 
-    summary = flow.run(job)
+    try:
+        summary = flow.run(job)
+    except OutputBusyError as busy:
+        if not arguments.skip_if_busy:
+            raise
+        return _show(arguments, f"Skipped. {_redact(busy)}", {"skipped": _redact(busy)})
     return _show(arguments, summary, summary.as_dict(), summary.failure)
 
 
@@ -166,6 +183,23 @@ def _status(arguments: argparse.Namespace) -> int:
     return _show(arguments, status, status.as_dict())
 
 
+def _report(arguments: argparse.Namespace) -> int:
+    """Write _report.html, a page of the output's answers and errors."""
+    from pipeline.report import write_report
+
+    page = write_report(arguments.output)
+    return _show(arguments, page, {"report": page})
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    """Write the answers to OpenAI batch requests as OpenAI batch output."""
+    from pipeline.report import export_batch
+
+    exported = export_batch(arguments.output, arguments.file, arguments.task)
+    text = "Wrote {answered:,} answers and {failed:,} errors to {file}; {waiting:,} rows are waiting."
+    return _show(arguments, text.format_map(exported), exported)
+
+
 def _prune(arguments: argparse.Namespace) -> int:
     """Remove the state that no current row uses."""
     from pipeline.prune import prune
@@ -173,3 +207,9 @@ def _prune(arguments: argparse.Namespace) -> int:
     pruned = prune(arguments.output)
     text = "Kept {answers_kept:,} answers; removed {answers_removed:,} answers and {tables_removed:,} index tables."
     return _show(arguments, text.format_map(pruned), pruned)
+
+
+def _k8s(arguments: argparse.Namespace) -> int:
+    """Print KubeRay manifests that run the job, once or on a schedule."""
+    k8s.execute(_job(arguments), arguments)
+    return 0

@@ -1,0 +1,44 @@
+"""The GPU pods that a job needs, and the job with the choices pinned that those pods assume."""
+
+from dataclasses import dataclass, replace
+
+from pipeline.job import Job
+from pipeline.runtime.placement import Cluster, place
+
+
+@dataclass(frozen=True)
+class GpuGroup:
+    role: str | None  # None when engine and encoder share the pod
+    pods: int  # at most
+    gpus: int  # in each
+
+
+def pinned(job: Job) -> Job:
+    """`auto` looks at the cluster's GPUs, and a cluster at zero shows none."""
+    backend = "vllm" if job.engine.backend == "auto" else job.engine.backend
+    mode = "pool" if job.encoder.mode == "auto" else job.encoder.mode
+    engine = replace(job.engine, backend=backend, replicas=job.engine.replicas or 1)
+    return replace(job, engine=engine, encoder=replace(job.encoder, mode=mode))
+
+
+def gpu_groups(job: Job, node_gpus: int) -> list[GpuGroup]:
+    """For a pinned job. An engine has one pod, or the fewest equal pods that fit the nodes."""
+    ranks = job.engine.gpus
+    sizes = [size for size in range(1, min(ranks, node_gpus) + 1) if ranks % size == 0]
+    size = max(sizes, key=lambda size: (size % job.engine.ranks[0] == 0, size))  # tensor ranks talk the most
+    engines = GpuGroup("engine", _most(job.engine.replicas) * ranks // size, size)
+    encoders = _most(job.encoder.replicas)
+    if job.encoder.mode == "engine":
+        groups = [engines]
+    elif (engines.pods, size, encoders) == (1, 1, 1):
+        groups = [replace(engines, role=None)]
+    else:
+        on_a_card = int(1 / (job.encoder.gpu_memory or 1))
+        groups = [engines, GpuGroup("encoder", -(-encoders // on_a_card), 1)]
+    # Refuses now what the run would refuse on this cluster.
+    place(job, Cluster(1, sum(group.pods * group.gpus for group in groups), size, True, "gpu"), has_tower=True)
+    return groups
+
+
+def _most(replicas: int | tuple[int, int] | None) -> int:
+    return replicas[1] if isinstance(replicas, tuple) else replicas or 1

@@ -1,0 +1,70 @@
+"""The job file's JSON Schema, against the loader."""
+
+import json
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+
+from pipeline.errors import ConfigError
+from pipeline.jobfile import load_job
+from pipeline.jobschema import job_schema
+from tests.ops.support import ROOT
+
+SCHEMA = job_schema()
+VALIDATOR = Draft7Validator(SCHEMA)
+LEAST = {"input": {"uri": "in"}, "output": {"uri": "out"}, "model": {"name": "a/b"}}
+VALUES = [None, True, 1, 0.5, "word", [], ["a", "b"], [1, 2], [1, 2, 3], {}, {"a": {}}]
+
+
+def settings(schema=SCHEMA, path=()):
+    """Every key's path and schema."""
+    for option in schema.get("anyOf", [schema]):
+        named = option.get("properties", {})
+        if "properties" in (option.get("additionalProperties") or {}):
+            named = {"name": option["additionalProperties"]}
+        for key, inner in named.items():
+            yield (*path, key), inner
+            yield from settings(inner, (*path, key))
+
+
+def with_value(tree, path, value):
+    return tree | {path[0]: with_value(tree.get(path[0], {}), path[1:], value)} if path else value
+
+
+def test_the_shipped_schema_is_current():
+    Draft7Validator.check_schema(SCHEMA)
+    shipped = json.loads((ROOT / "conf/job.schema.json").read_text())
+    assert shipped == SCHEMA, "run: python -m pipeline.jobschema > conf/job.schema.json"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_jobs_pass_it(path):
+    VALIDATOR.validate(yaml.safe_load(path.read_text()))
+
+
+def test_it_agrees_with_the_loader_on_every_key(monkeypatch):
+    for name in SCHEMA["properties"]:  # ranges are not the schema's concern
+        record = getattr(load_job(LEAST), name)
+        for part in record.values() if isinstance(record, dict) else [record]:
+            monkeypatch.setattr(type(part), "__post_init__", lambda _: None, raising=False)
+    monkeypatch.setattr(type(load_job(LEAST)), "__post_init__", lambda _: None)
+    assert {("tasks", "name", "choices"), ("output", "state")} < dict(settings()).keys()
+    disagreements = []
+    for path, schema in settings():
+        choices = [choice for option in schema.get("anyOf", [schema]) for choice in option.get("enum", ())]
+        for value in VALUES + choices:
+            job = with_value(LEAST, path, value)
+            try:
+                loads = bool(load_job(job))
+            except ConfigError:
+                loads = False
+            if loads != VALIDATOR.is_valid(job):
+                disagreements.append((path, value, loads))
+    assert disagreements == []
+
+
+def test_its_defaults_are_the_loaders():
+    least = LEAST | {"tasks": {"name": {}}}
+    defaults = [(path, schema["default"]) for path, schema in settings() if "default" in schema]
+    assert defaults and all(load_job(with_value(least, *default)) == load_job(least) for default in defaults)

@@ -7,7 +7,7 @@ from openai.types.responses import Response
 
 from pipeline.errors import ConfigError
 from pipeline.report import batch_output, export_batch
-from tests.support.jobs import picture, write_shard
+from tests.support.jobs import picture, run_command, write_shard
 
 ONE_TASK = {"reply": {}}
 
@@ -95,3 +95,11 @@ def test_other_input_is_refused(tmp_path, begin):
     write_shard(tmp_path / "in/a.parquet", [1])
     with pytest.raises(ConfigError, match="no custom_id"):
         export_batch(begin().index().uri, str(tmp_path / "results.jsonl"))
+
+
+def test_the_commands(export, tmp_path):
+    export([chat("a", "hi"), chat("b", "later")])
+    exported = run_command("export", tmp_path / "out", tmp_path / "again.jsonl", "--json")
+    assert json.loads(exported.stdout) == {"file": f"{tmp_path}/again.jsonl", "answered": 1, "failed": 0, "waiting": 1}
+    assert run_command("report", tmp_path / "out").stdout == f"{tmp_path}/out/_report.html\n"
+    assert "reply: hi" in (tmp_path / "out/_report.html").read_text()

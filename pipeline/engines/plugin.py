@@ -24,7 +24,8 @@ def register() -> None:
         return
     from vllm import ModelRegistry
 
-    logging.getLogger("vllm").addHandler(_CauseWriter(logging.ERROR))
+    for fatal in ("vllm.v1.engine.core", "vllm.v1.executor"):  # other loggers report faults that vLLM gets over
+        logging.getLogger(fatal).addHandler(_CauseWriter(logging.ERROR))
     if "model" in chosen:
         # The stock name stays, because vLLM keys cache dtypes, graph modes and tokenizers on it.
         ModelRegistry.register_model(chosen["architecture"], chosen["model"])

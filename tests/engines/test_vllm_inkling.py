@@ -1,12 +1,17 @@
 """vLLM has no CPU path for Inkling's text layers, so its hand-off runs on a stand-in for them."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from pipeline.engines.trial import make_prompts
+from pipeline.errors import EngineDeadError
+from pipeline.records import Prompt, Sampling
+from tests.engines.probe import describe_model
 from tests.engines.stand_in.family import write_stand_in
-from tests.engines.support import PROBE, case, clip, photo, spec_for, split_answers
+from tests.engines.support import PROBE, TOWER, Host, case, clip, photo, spec_for, split_answers, tiny_family
 from tests.support.checkpoints.parts import llama_config
 
 pytestmark = pytest.mark.vllm
@@ -39,3 +44,16 @@ def test_images_and_clips_reach_their_places(host, tmp_path):
     assert max(gap(answer, prompt.media) for answer, prompt in zip(answers, prompts, strict=True)) < 1e-3
     for order in ((2, 1, 0, 3), (0, 3, 2, 1)):
         assert gap(answers[0], [prompts[0].media[place] for place in order]) > 0.02
+
+
+def test_the_real_plugin_model_loads_its_checkpoint_and_lacks_only_kernels(tmp_path):
+    family = tiny_family("inkling", tmp_path, "bfloat16")
+    family.name = "unchecked"  # or it is refused before it starts
+    with closing(Host()) as host:  # vLLM has cached the stand-in in the other
+        host.start(family, spec_for("vllm", PROBE))
+        (model,) = host.run(describe_model)
+        assert model["module"] == "pipeline.models.inkling.vllm"
+        assert "model.layers.1.attn.qkvr.weight" in model["parameters"]
+        assert not [name for name in model["parameters"] if TOWER.search(name) or "mtp" in name]
+        with pytest.raises(EngineDeadError, match="'function' object is not subscriptable"):  # a Triton launch
+            host.run(lambda engine: engine.generate(Prompt((1, 2, 3)), Sampling(1)))

@@ -16,7 +16,7 @@ _FLAG = "mmpipe/tick-flag"
 def write_tree(job: Job, options: Options, folder: Path) -> None:
     if options.schedule is None:
         raise ConfigError("--kustomize needs --schedule, for the two scheduled overlays.")
-    to_cron = [
+    to_cron: list[Object] = [
         *({"op": "remove", "path": f"/spec/{key}"} for key in manifests.SHUTDOWN),
         {"op": "add", "path": "/spec/deletionStrategy", "value": manifests.DELETION},
         {"op": "move", "from": "/spec", "path": "/jobTemplate"},

@@ -39,7 +39,7 @@ def identify(data: bytes, config: MediaConfig, by: str = "pixels", digest: str |
     if by == "pixels":
         image = images.decode(data, config)
         width, height = image.size
-        key = hash_bytes(b"image %d %d\n" % image.size, image.tobytes())
+        key = images.hash_pixels(image)
     else:
         width, height = images.measure(data, config)
         key = hash_values(kind, digest, config.background_rgb)

@@ -1,10 +1,12 @@
 """Images as a person sees them: upright, opaque, 8-bit sRGB. An animation gives its first frame."""
 
 import functools
+import hashlib
 import io
+import types
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import IO, TypeVar, cast
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
@@ -50,6 +52,13 @@ def measure(data: bytes, config: MediaConfig) -> tuple[int, int]:
         return (image.height, image.width) if orientation >= 5 else image.size
 
     return _read(data, config, size)
+
+
+def hash_pixels(image: Image.Image) -> str:
+    """The key of the image as a PPM file, which is its size and then its pixels. They are never copied whole."""
+    hasher = hashlib.sha256()
+    image.save(cast(IO[bytes], types.SimpleNamespace(write=hasher.update)), "PPM")
+    return hasher.hexdigest()[:32]
 
 
 def _read(data: bytes, config: MediaConfig, use: Callable[[Image.Image, int], T]) -> T:

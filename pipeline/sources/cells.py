@@ -1,7 +1,6 @@
 """The ways that a cell holds media: bytes, {bytes, path}, base64, data URIs, paths, URLs, and lists of them."""
 
-import base64
-import binascii
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,11 @@ from urllib.parse import unquote_to_bytes
 from pipeline import storage
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_bytes
+
+try:
+    from pybase64 import b64decode  # many times faster
+except ImportError:
+    from base64 import b64decode  # type: ignore[assignment]
 
 _KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio")
 _LONGEST_PATH = 4096
@@ -61,12 +65,14 @@ def decode_inline(text: str) -> bytes:
         text = text[header.end() :]
         if not header[1].lower().endswith("base64"):
             return unquote_to_bytes(text)
+    with contextlib.suppress(ValueError):
+        return b64decode(text, validate=True)
     try:
         if "%" in text:
             text = unquote_to_bytes(text).decode("ascii")
         text = text.translate(_URL_SAFE)
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except (binascii.Error, ValueError):
+        return b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
         raise RowError("undecodable", "it is not valid base64") from None
 
 
@@ -98,4 +104,4 @@ def _is_base64(text: str) -> bool:
     head = _BASE64_HEAD.match(text)
     if head is None or "." in text[-6:]:
         return False
-    return kind_of_bytes(base64.b64decode(head[0].translate(_URL_SAFE))) is not None
+    return kind_of_bytes(b64decode(head[0].translate(_URL_SAFE))) is not None

@@ -154,9 +154,9 @@ def parse_json(text: str, max_depth: int) -> Any:
         raise RowError("bad_row", "it holds a number with thousands of digits") from None
     except RecursionError:
         raise RowError("too_large", too_deep) from None
-    if text.count("{") + text.count("[") > max_depth and _depth(value) > max_depth:
+    if _depth(value) > max_depth:
         raise RowError("too_large", too_deep)
-    if _ESCAPED_SURROGATE.search(text) and not is_unicode(json.dumps(value, ensure_ascii=False)):
+    if "\\" in text and _ESCAPED_SURROGATE.search(text) and not is_unicode(json.dumps(value, ensure_ascii=False)):
         raise RowError("bad_row", "it holds half of a \\u surrogate pair, which is not valid Unicode")
     return value
 

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import mmap
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -133,7 +134,7 @@ class ParquetReader(Reader):
                 continue
             count = min(_BATCH_BYTES * rows // max(size, 1) + 1, _MEDIA_BATCH_ROWS if heavy else _BATCH_ROWS)
             try:
-                for batch in self._file.iter_batches(count, [number], columns, use_threads=False):
+                for batch in self._batches(number, size, count, columns):
                     yield from self._rows(batch, first, _between(wanted, first, first + len(batch)))
                     first += len(batch)
                     if first > wanted[-1]:
@@ -146,6 +147,21 @@ class ParquetReader(Reader):
                 faults.append(f"row group {number} is unreadable from row {first} ({str(error).strip()[:120]})")
         if faults:
             raise Damage("; ".join(faults[:3]))
+
+    def _batches(self, group: int, size: int, count: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+        if size <= base.SHARD_BYTES or not storage.is_local(self.uri):
+            yield from self._file.iter_batches(count, [group], columns, use_threads=False)
+            return
+        # Writers put up to 1,024 pictures in a page, and Arrow's buffered reading holds it three more times.
+        with open(self.uri, "rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        source = pq.ParquetFile(
+            pa.BufferReader(mapped), metadata=self._file.metadata, pre_buffer=False, page_checksum_verification=True
+        )
+        for batch in source.iter_batches(count, [group], columns, use_threads=False):
+            mapped.madvise(mmap.MADV_DONTNEED)
+            pa.default_memory_pool().release_unused()
+            yield batch
 
     def _rows(self, batch: pa.RecordBatch, first: int, rows: Sequence[int]) -> Iterator[Record]:
         batch, errors = _without_bad_text(self._add_partitions(batch))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageFile
 
 from pipeline.errors import ConfigError, RowError
+from pipeline.keys import hash_bytes
 from pipeline.media import decode, identify
 from pipeline.media.config import MediaConfig
 from tests.inputs.helpers import encode, pixels, png, seeded
@@ -228,6 +229,10 @@ def test_limits_are_checked_before_decoding(by):
     with pytest.raises(RowError, match=r"media\.max_bytes"):
         identify(png(0), MediaConfig(max_bytes=50), by)
     assert identify(png(0), MediaConfig(max_pixels=48, max_bytes=len(png(0))), by).width == 8
+
+
+def test_a_key_is_the_hash_of_size_and_pixels():
+    assert identify(png(0), DEFAULTS).key == hash_bytes(b"P6\n8 6\n255\n", pixels(0).tobytes())
 
 
 def test_an_unknown_background_is_refused():

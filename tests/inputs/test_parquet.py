@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.errors import ConfigError, ShardError
 from pipeline.schemas import ROWS
-from pipeline.sources import conform_columns, unify_columns
+from pipeline.sources import base, conform_columns, unify_columns
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
 
 CELLS = {
@@ -123,6 +123,13 @@ def test_text_that_is_not_utf8_spoils_only_its_row(tmp_path):
     titles = pa.array([b"caf\xe9", b"tea"]).view(pa.string())
     read = Read(write(tmp_path / "a.parquet", parquet({"title": titles, "image": [png(0), png(1)]})))
     assert (read.column("title"), read.codes) == ([None, "tea"], ["bad_row", None])
+
+
+def test_a_heavy_row_group_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "SHARD_BYTES", 1)
+    read = Read(write(tmp_path / "a.parquet", parquet({"n": list(range(70)), "image": list(map(png, range(70)))})))
+    assert read.column("n") == list(range(70))
+    assert read.fetch(slice(60, None)) == [[png(seed)] for seed in range(60, 70)]
 
 
 def test_an_empty_shard_is_typed(tmp_path):

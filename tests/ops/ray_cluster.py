@@ -1,6 +1,7 @@
-"""Nodes started by `ray start` on loopback, from environments in which mmpipe is not installed."""
+"""A head and workers on loopback, from environments in which mmpipe is not installed."""
 
 import contextlib
+import json
 import subprocess
 import tempfile
 import urllib.request
@@ -11,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.job_submission import JobSubmissionClient
 from ray.util.state import list_nodes
 
+from pipeline.runtime.nodes import ROLE_LABEL
 from tests.ops.support import BarePython, free_ports, program, run
 from tests.support.jobs import wait_for
 
@@ -24,19 +26,24 @@ class RayCluster:
         self.url = f"http://127.0.0.1:{self.dashboard_port}"
 
     @contextlib.contextmanager
-    def head(self, *flags):
-        ports = {"port": self.port, "dashboard-port": self.dashboard_port, "metrics-export-port": self.metrics_port}
-        ports["ray-client-server-port"] = free_ports(1)[0]
-        flags += ("--head", "--dashboard-host=127.0.0.1", *(f"--{name}={port}" for name, port in ports.items()))
+    def head(self):
+        def arguments(options):
+            options |= {"port": self.port, "dashboard_port": self.dashboard_port, "dashboard_host": "127.0.0.1"}
+            options |= {"metrics_export_port": self.metrics_port, "ray_client_server_port": free_ports(1)[0]}
+            options |= {"num_cpus": 0, "num_gpus": 0, "labels": f"{ROLE_LABEL}=head"}
+            flags = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
+            return ["-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats", *flags]
+
         assert run(program("ray"), "get-auth-token", "--generate").returncode == 0  # as a bare ray.init() does
-        with _node(self.head_python, flags):
+        with _node(self.head_python, arguments):
             self.client = JobSubmissionClient(self.url)
             yield
 
     @contextlib.contextmanager
-    def worker(self, *flags):
-        before = self._nodes()
-        with _node(self.worker_python, (f"--address=127.0.0.1:{self.port}", *flags)):
+    def worker(self, cpus, gpus=0, labels=None):
+        own = {"gcs_address": f"127.0.0.1:{self.port}", "num_cpus": cpus, "num_gpus": gpus, "labels": labels}
+        script, before = Path(__file__).with_name("worker.py"), self._nodes()
+        with _node(self.worker_python, lambda options: ["-P", script, json.dumps(options | own)]):
             yield
         wait_for(lambda: self._nodes() == before)
 
@@ -59,16 +66,15 @@ def _queue(sample):
 
 
 @contextlib.contextmanager
-def _node(python, flags):
+def _node(python, arguments):
     # Each node has its own folder, as on its own machine. Its sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
-        shared = ["--block", "--node-ip-address=127.0.0.1", f"--temp-dir={folder}", "--disable-usage-stats"]
-        shared += [f"--object-store-memory={1 << 28}", "--min-worker-port=0", "--max-worker-port=0"]
-        shared += [f"--dashboard-agent-listen-port={free_ports(1)[0]}"]
+        options = {"node_ip_address": "127.0.0.1", "temp_dir": folder, "object_store_memory": 1 << 28}
+        options |= {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": free_ports(1)[0]}
         environ = python.environ | {"RAY_metrics_report_interval_ms": "1000", "PYTHONUNBUFFERED": "1"}
         log = Path(folder, "log")
         with log.open("wb") as file:
-            command = [python.python, "-m", "ray.scripts.scripts", "start", *shared, *flags]
+            command = [python.python, *arguments(options)]
             node = psutil.Popen(command, cwd=folder, env=environ, stdout=file, stderr=subprocess.STDOUT)
         try:
             wait_for(lambda: node.poll() is not None or "Ray runtime started" in log.read_text())

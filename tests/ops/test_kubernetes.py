@@ -73,6 +73,15 @@ def test_an_overlay_of_the_users_can_change_every_image(tmp_path, overlay):
     assert set(re.findall('"image": "(.*?)"', json.dumps(built(tmp_path)))) == {"mine:2"}
 
 
+def test_the_manuals_overlay_places_the_engines(tmp_path):
+    shutil.copytree(ROOT / "k8s", tmp_path / "k8s")
+    (tmp_path / "mine").mkdir()
+    [overlay] = re.findall("```yaml\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
+    (tmp_path / "mine/kustomization.yaml").write_text(overlay)
+    groups = groups_of(job_spec(built(tmp_path / "mine")))
+    assert [name for name, group in groups.items() if "nodeSelector" in group["template"]["spec"]] == ["engine"]
+
+
 def test_the_controllers_rules_hold(launches):
     """KubeRay's definitions leave these to its controller."""
     for objects in launches:

@@ -52,3 +52,5 @@ def test_an_installed_copy_runs_the_main_job(request, tmp_path, cheap_model, sou
     rows = read_output(tmp_path / "out")
     assert [(row["number"], row["error"]) for row in rows] == [(1, None), (2, None), (1, None)]
     assert all(row["generated_text_info"]["completion_tokens"] for row in rows)
+    assert command("mmpipe", "report", "out") == f"{tmp_path}/out/_report.html\n"
+    assert rows[0]["row_id"] in (tmp_path / "out/_report.html").read_text()

@@ -12,6 +12,7 @@ import pytest
 from ray.util.state import list_placement_groups
 
 from pipeline import storage
+from pipeline.runtime.nodes import ROLE_LABEL
 from tests.ops import engine
 from tests.ops.ray_cluster import RayCluster
 from tests.ops.support import NIGHTLY, groups_of, job_spec, program, rendered, run, variables_of
@@ -34,7 +35,7 @@ def store():
 @pytest.fixture(scope="module")
 def cluster(store, tmp_path_factory):
     started = RayCluster(tmp_path_factory.mktemp("nodes"))
-    with started.head("--num-cpus=0", "--num-gpus=0", "--labels=mmpipe/role=head"):
+    with started.head():
         yield started
 
 
@@ -71,7 +72,7 @@ def test_a_job_is_submitted_watched_stopped_and_resumed(cluster, checkout, job, 
     assert first.returncode == 0, first.stdout + first.stderr
     wait_during(cluster, "slow", lambda: cluster.client.get_job_info("slow").driver_info)
 
-    with cluster.worker("--num-cpus=2"):
+    with cluster.worker(cpus=2):
         moving = ["requests_generated", "requests_failed", "media_encoded", "prompt_tokens", "completion_tokens"]
         moving = [f"{name}_total" for name in moving] + ["queue_bytes:embeddings"]
         fixed = {"rows_indexed": 401, "rows_failed": 1, "rows_published": 0}
@@ -109,7 +110,7 @@ def test_a_job_is_refused_until_the_workers_have_what_it_needs(cluster, checkout
         result = cluster.job("submit", "--working-dir", ".", *arguments, cwd=checkout)
         return result.returncode, result.stdout + result.stderr
 
-    with cluster.worker("--num-cpus=2"):
+    with cluster.worker(cpus=2):
         status, log = submit("--", "python", "jobs/run.py", path)
         # The head would have said that vLLM itself is missing.
         assert status == 1 and "cannot find mmpipe's plugin" in log and "exit code 2" in log, log
@@ -150,11 +151,10 @@ def test_a_manifests_entrypoint_waits_for_its_gpus_and_then_has_nothing_to_do(cl
 
     submit("first")
     with contextlib.ExitStack() as nodes:
-        nodes.enter_context(cluster.worker("--num-cpus=2", "--num-gpus=1", "--labels=mmpipe/role=encoder"))
+        nodes.enter_context(cluster.worker(cpus=2, gpus=1, labels={ROLE_LABEL: "encoder"}))
         [wanted] = wait_during(cluster, "first", lambda: list_placement_groups(cluster.url))
         assert wanted.state == "PENDING"
-        labels = ",".join(f"{key}={value}" for key, value in groups["engine"]["labels"].items())
-        nodes.enter_context(cluster.worker("--num-cpus=0", "--num-gpus=2", f"--labels={labels}"))
+        nodes.enter_context(cluster.worker(cpus=0, gpus=2, labels=groups["engine"]["labels"]))
         assert finish("first")["requests_generated"] == 300
     assert [row["caption"] for row in read_rows(job["output"]["uri"]) if not row["error"]] == ["engine"] * 400
     published = files()

@@ -119,7 +119,9 @@ def write_state(folder: Path, rows: int, shards: int) -> dict[str, bytes]:
     for shard, own in zip(found, pictures, strict=True):
         places, photos = np.arange(size), own % len(paths)
         fields = [keys_for(own, 0), pa.repeat("image", size), np.full(size, WIDTH), np.full(size, HEIGHT)]
-        infos = pa.StructArray.from_arrays([*fields, digests.take(photos), pa.nulls(size, pa.string())], fields=MEDIA)
+        infos = pa.StructArray.from_arrays(
+            [*fields, digests.take(photos), pa.nulls(size, pa.string()), pa.nulls(size, pa.binary())], fields=MEDIA
+        )
         scanned = pa.table(
             {
                 "row_id": pc.binary_join_element_wise(shard.name, pa.array(places).cast(pa.string()), "#"),
@@ -133,7 +135,9 @@ def write_state(folder: Path, rows: int, shards: int) -> dict[str, bytes]:
         )
         at = np.searchsorted(distinct, own)
         answered = answers.take(np.concatenate([at, len(distinct) + at]))
-        requests = pa.table({"key": answered["key"], "error": pa.nulls(len(answered), ERROR)})
+        requests = pa.table(
+            {"key": answered["key"], "place": np.tile(places, 2), "error": pa.nulls(len(answered), ERROR)}
+        )
         columns = user_columns(scanned).schema
         counts = dict.fromkeys(("rows", "rows_seen", "rows_read", "media_refs"), size)
         rest = {"rows_failed": 0, "requests": len(requests), "has_prompts": False, "damage": None, "retry": False}
@@ -141,7 +145,7 @@ def write_state(folder: Path, rows: int, shards: int) -> dict[str, bytes]:
         storage.write_bytes(state.index_file(indexed.scan_id), tables.to_parquet(scanned))
         storage.write_bytes(state.index_file(indexed.requests_id), tables.to_parquet(requests))
         entry = manifest.entries[shard.name] = Entry(shard, indexed)
-        table = output.OutputFormat(columns, TASKS).join(state, indexed, answered).table
+        table = output.OutputFormat(columns, settings).join(state, indexed, answered).table
         files[storage.join(state.output, output.part_name(shard.name))] = tables.to_parquet(table)
         layout = output.layouts([entry], output.unified_columns([entry]))[shard.name]
         entry.published = Published(layout, "", size - table["error"].null_count, False)

@@ -1,11 +1,13 @@
 """mmpipe: batch multimodal inference on Ray.
 
 `run`, `plan` and `peek` take a job (a YAML file's path, or a mapping of the same shape) and the command
-line's overrides. Importing this package loads neither Ray nor torch.
+line's overrides. `ask` and `Session` take data in memory too, and return a `Result`.
+Importing this package loads neither Ray nor torch.
 """
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
@@ -15,12 +17,16 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from pipeline.job import Job
+    from pipeline.notebook.result import Result
+    from pipeline.notebook.session import Session, ask
     from pipeline.summary import Plan, Summary
 
     JobSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "peek", "plan", "run"]
+__all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "Result", "Session", "ask", "peek", "plan", "run"]
+
+_LAZY = {"Result": "result", "Session": "session", "ask": "session"}
 
 
 class _Overrides(TypedDict, total=False):
@@ -53,6 +59,12 @@ def peek(job: JobSource = None, rows: int = 10, **overrides: Unpack[_Overrides])
     from pipeline.preview import preview_rows
 
     return [row.as_record() for row in preview_rows(_load(job, **overrides), rows, decoded=False)]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"pipeline.notebook.{_LAZY[name]}"), name)
 
 
 def _load(job: JobSource, **overrides: Unpack[_Overrides]) -> Job:

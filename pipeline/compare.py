@@ -83,7 +83,7 @@ class Comparison:
 
 
 def compare(job: Job, rows: int) -> Comparison:
-    """Every task is answered greedily, and one with choices as free text."""
+    """Every task is answered greedily, and one with choices or a schema as free text."""
     recipe = Recipe.resolve(job)
     family = recipe.family
     if not family.has_tower:
@@ -116,7 +116,7 @@ def _gather(recipe: Recipe, rows: int) -> tuple[dict[tuple[str, str], Case], lis
                 max_tokens = min(recipe.job.tasks[task].max_tokens, recipe.context_length - length)
                 if max_tokens < 1:
                     raise RowError("prompt_too_long", f"The prompt of {length} tokens fills the context.")
-                adapter = recipe.task_adapters[task]
+                adapter = recipe.tasks[task].adapter
                 cases[row.row_id, task] = Case(messages, row.infos, row.media, max_tokens, adapter)
                 lengths.append(length + max_tokens)
         except RowError as error:

@@ -41,3 +41,8 @@ class RowError(Exception):
 
     def as_record(self) -> dict[str, str | bool]:
         return {"code": self.code, "message": self.message, "transient": self.transient}
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ConfigError(message)

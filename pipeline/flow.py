@@ -15,12 +15,13 @@ from pipeline.progress import Progress, Stage
 from pipeline.publisher import Publisher
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
-from pipeline.runtime import cluster, dataflow
+from pipeline.runtime import dataflow
 from pipeline.runtime.chatter import chatter_to
 from pipeline.runtime.compaction import merge_answers
-from pipeline.runtime.inference import check_engine, engine_spec, infer
+from pipeline.runtime.host import Host
+from pipeline.runtime.inference import engine_spec
 from pipeline.runtime.metrics import Metrics
-from pipeline.runtime.placement import Cluster, Placement, place
+from pipeline.runtime.placement import Placement
 from pipeline.sources import discover
 from pipeline.stages.parcels import Parcel
 from pipeline.state.answers import AnswerStore
@@ -34,7 +35,7 @@ _PASSES = 6  # over one wave: a dead engine's last answers, or a changed shard's
 _ERROR_SAMPLE = 100  # results before run.max_error_rate applies
 
 
-def run(job: Job) -> Summary:
+def run(job: Job, host: Host | None = None) -> Summary:
     if job.output is None:
         raise ConfigError("The job names no output: pass --output or set output.uri.")
     started, progress = time.monotonic(), Progress()
@@ -52,9 +53,10 @@ def run(job: Job) -> Summary:
         if (latest := Manifest.load(state)) != stored:  # the last holder published while we waited
             planner = Planner(recipe, state, latest, _discover(job, latest), progress)
         publisher = Publisher(planner, claim)
-        flow = _Flow(planner, stack)
+        flow = _Flow(planner, stack, host or Host())
         for wave in flow.waves():
             flow.finish_wave(wave, publisher)
+        flow.mark()
         if outdated := publisher.outdated():
             flow.finish_wave(outdated, publisher)
 
@@ -76,14 +78,17 @@ def plan(job: Job) -> Plan:
         shards = _discover(job, stored)
         planner = Planner(Recipe.resolve(job), state, stored, shards, progress)
         state.create()
-        flow = _Flow(planner, stack)
-        work = [part for wave in flow.waves(whole=True) for _, part in planner.group(wave, None)]
+        flow = _Flow(planner, stack, Host())
+        waiting = [entry for wave in flow.waves(whole=True) for entry in wave]
+        flow.mark()
+        work = [part for _, part in planner.group(waiting, None)]
+        placement = flow.connect() if work else None
         result = Plan(
             media_to_encode=sum(part.media for part in work),
             requests_to_generate=sum(part.requests for part in work),
             prompt_tokens=sum(part.prompt_tokens for part in work),
             max_completion_tokens=sum(part.max_tokens for part in work),
-            context_length=engine_spec(planner.recipe, flow.connect()[1], work).context_length if work else 0,
+            context_length=engine_spec(planner.recipe, placement, work).context_length if placement else 0,
         )
         flow.add_totals(result, started)
     if job.input.sample and result.rows:
@@ -112,34 +117,32 @@ def _discover(job: Job, stored: Manifest) -> list[Shard]:
 class _Flow:
     """Ray is joined on first need, so a run with nothing to do never starts it."""
 
-    def __init__(self, planner: Planner, stack: ExitStack) -> None:
-        self._planner, self._stack = planner, stack
+    def __init__(self, planner: Planner, stack: ExitStack, host: Host) -> None:
+        self._planner, self._stack, self._host = planner, stack, host
         self._recipe, self._state, self._progress = planner.recipe, planner.state, planner.progress
         self.counts: Counter[str] = Counter()
         self.busy: dict[str, float] = {}
         self._metrics = Metrics(self._state.output, planner.manifest, self.counts)
-        self._placed: tuple[Cluster, Placement] | None = None
+        self._joined = False
+        self._placement: Placement | None = None
 
-    def connect(self) -> tuple[Cluster, Placement]:
-        """Join Ray and check that the job fits it."""
-        if self._placed:
-            return self._placed
-        with self._progress.stage("start"):
-            self._stack.enter_context(cluster.connected())
-            self._stack.enter_context(self._metrics.exported())
-            cluster.wait_for_worker(self._recipe.job.run.gpu_wait_seconds)
-            cluster.require_shared({"output.uri": self._state.root, "output.state": self._state.answers_root})
-            found = cluster.inspect_cluster()
-            family = self._recipe.family
-            placement = place(self._recipe.job, found, family.has_tower)
-            family.check_parallel(*self._recipe.job.engine.ranks)
-            cluster.beside_engines(partial(check_engine, family, engine_spec(self._recipe, placement)))
-        self._progress.say(
-            f"Engine: {placement.backend} on the {placement.device.upper()} ({placement.backend_reason})"
-        )
-        self._progress.say(f"Encoder mode: {placement.mode} ({placement.mode_reason})")
-        self._placed = found, placement
-        return self._placed
+    def connect(self) -> Placement | None:
+        """Join Ray and check that the job fits it. A job that only dedupes has no placement."""
+        if not self._joined:
+            with self._progress.stage("start"):
+                self._host.join(self._recipe, self._state, self._stack)
+                self._stack.enter_context(self._metrics.exported())
+                if self._recipe.model:
+                    self._placement = self._host.place(self._recipe, self._progress.say)
+                else:
+                    self._progress.say("The job names no model, so it only marks the copies among its rows.")
+            self._joined = True
+        return self._placement
+
+    def mark(self) -> None:
+        if self._planner.needs_marks:
+            self.connect()
+            self._planner.mark()
 
     def waves(self, whole: bool = False) -> Iterator[list[Entry]]:
         if not all(map(self._planner.is_done, self._planner.manifest.entries.values())) or self._recipe.job.input.limit:
@@ -153,6 +156,7 @@ class _Flow:
         self._check_error_rate(sum(part.rows_failed for part in indexed), sum(part.rows for part in indexed), "rows")
         retried = {entry.shard.name for entry in wave}
         for _ in range(_PASSES):
+            self.mark()
             waiting = publisher.outdated(retried)
             if not waiting:
                 return
@@ -176,8 +180,8 @@ class _Flow:
             with self._progress.stage("group"):
                 [counts] = dataflow.each([shards], partial(count_distinct, self._state))
         totals.media_unique, totals.requests_unique = counts["media_unique"], counts["requests_unique"]
-        if self._placed:
-            totals.engine, totals.encoder_mode = self._placed[1].backend, self._placed[1].mode
+        if self._placement:
+            totals.engine, totals.encoder_mode = self._placement.backend, self._placement.mode
         seconds = dict.fromkeys(("start", "index", "group"), 0.0)
         if isinstance(totals, Summary):
             seconds |= {"infer": 0.0, "assemble": 0.0}
@@ -189,16 +193,10 @@ class _Flow:
         storage.remove_tree(self._state.path("work"))
         work = self._planner.group(entries, folder)
         self._metrics.count_reuse(entries, work)
-        if work:
+        if work and (placement := self.connect()):
             with self._progress.stage("infer", sum(part.requests for _, part in work), "requests") as stage:
-                infer(
-                    self._recipe,
-                    self._state,
-                    self._planner.run,
-                    *self.connect(),
-                    work,
-                    partial(self._count, stage),
-                )
+                report = partial(self._count, stage)
+                self._host.infer(self._recipe, self._state, self._planner.run, placement, work, report)
             storage.remove_tree(self._state.path("work"))
 
     def _count(self, stage: Stage, parcel: Parcel) -> None:

@@ -53,7 +53,7 @@ def load_job(
     overrides: Mapping[str, object] = types.MappingProxyType({}),
 ) -> Job:
     """Overrides are keyed by dotted path, and later ones win."""
-    tree = source if source is None or isinstance(source, Mapping) else _read(os.fspath(source))
+    tree = source if source is None or isinstance(source, Mapping) else read_job_file(os.fspath(source))
     for path, value in overrides.items():
         tree = _override(tree, path.split("."), value, "")
     return _convert(tree, Job, "")
@@ -66,7 +66,8 @@ def parse_setting(setting: str) -> tuple[str, object]:
     return path.strip(), _Typed(value)
 
 
-def _read(uri: str) -> Any:
+def read_job_file(uri: str) -> Any:
+    """A mapping that `load_job` takes, whose values are not yet typed."""
     name = storage.redact(uri)
     try:
         with storage.open_file(uri) as file:
@@ -89,7 +90,7 @@ def _read(uri: str) -> Any:
     tree = _parse(text, name)
     if not isinstance(tree, dict) and not _is_null(tree):
         raise ConfigError(f"{name} must hold sections such as input: and model:; pass data with --input.")
-    return tree
+    return tree if isinstance(tree, dict) else {}
 
 
 def _parse(text: str, name: str) -> Any:
@@ -215,6 +216,8 @@ def _fit(value: Any, hint: Any, path: str) -> Any:
 
 def _mapping(value: Any, path: str) -> Mapping[Any, Any]:
     value = {} if _is_null(value) else _structure(value, path)
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):  # a Pydantic class
+        value = value.model_json_schema()
     if not isinstance(value, Mapping):
         raise _Mismatch
     return value

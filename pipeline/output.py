@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,11 @@ import pyarrow.compute as pc
 
 from pipeline import storage, tables
 from pipeline.keys import hash_values
-from pipeline.schemas import user_columns
+from pipeline.schemas import MARKS, user_columns
 from pipeline.sources import conform_columns, unify_columns
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Entry, Indexed, decode_schema
+from pipeline.tasks.columns import public_errors, samples, task_columns
 
 SUCCESS = "_SUCCESS"
 SUMMARY = "_summary.json"
@@ -45,7 +47,8 @@ def unified_columns(entries: Iterable[Entry]) -> pa.Schema:
 def layouts(entries: Iterable[Entry], columns: pa.Schema) -> dict[str, str]:
     """For each indexed shard, a hash of all that its file depends on but the answers."""
     described = hash_values([(field.name, str(field.type)) for field in columns])
-    return {entry.shard.name: hash_values(entry.indexed.digest, described) for entry in entries if entry.indexed}
+    shards = {entry.shard.name: entry.indexed for entry in entries if entry.indexed}
+    return {name: hash_values(shard.asked_digest, shard.marks_id, described) for name, shard in shards.items()}
 
 
 @dataclass(frozen=True)
@@ -58,24 +61,30 @@ class Joined:
 @dataclass(frozen=True)
 class OutputFormat:
     columns: pa.Schema  # the user's, unified over all shards
-    tasks: Mapping[str, Sequence[str] | None]  # name to choices
+    settings: Mapping[str, Any]  # as in the manifest
 
     def join(self, state: StateFolder, indexed: Indexed, answers: pa.Table) -> Joined:
         rows = tables.read_table(state.index_file(indexed.scan_id))
-        requests = tables.read_table(state.index_file(indexed.requests_id), ["key", "error"])
-        keys = answers["key"].combine_chunks()
-        found = answers.take(pc.index_in(requests["key"], keys, skip_nulls=True))
-        errors = _first_valid(requests["error"], found["error"])
-        settled = pc.or_(pc.is_valid(errors), pc.is_valid(found["key"])).to_numpy()
+        requests = tables.read_table(state.index_file(indexed.asked_id), ["key", "place", "error"])
+        found = answers.take(pc.index_in(requests["key"], answers["key"].combine_chunks(), skip_nulls=True))
+        found = tables.with_column(found, "error", tables.first_valid(requests["error"], found["error"]))
+        settled = pc.or_(pc.is_valid(found["error"]), pc.is_valid(found["key"])).to_numpy()
+        slots = sum(map(samples, self.settings["tasks"].values()))
 
         results = {"media_keys": _media_keys(rows["media"].combine_chunks())}
-        task_errors = []
-        for position, (name, choices) in enumerate(self.tasks.items()):
-            own = found.slice(position * len(rows), len(rows))
-            task_errors.append(_public(errors.slice(position * len(rows), len(rows))))
-            results[name] = own["text"].cast(pa.string())
-            results[f"{name}_info"] = _info(own, task_errors[-1], choices)
-        results["error"] = reduce(_first_valid, task_errors)
+        if dedupe := self.settings.get("dedupe"):
+            marks = _marks(state, indexed)
+            results |= dict(zip(marks.column_names, marks.columns, strict=True))
+            if dedupe["near"] == "reuse":
+                lenders = marks["representative"].take(np.tile(np.arange(len(rows)), slots))
+                found = found.append_column("reused_from", pc.if_else(pc.is_null(requests["place"]), lenders, None))
+        errors, start = [public_errors(rows["error"])], 0
+        for name, task in self.settings["tasks"].items():
+            size = samples(task) * len(rows)
+            results[name], results[f"{name}_info"] = task_columns(task, found.slice(start, size))
+            errors.append(results[f"{name}_info"].field("error"))
+            start += size
+        results["error"] = reduce(tables.first_valid, errors)
 
         table = rows.select(["row_id", "source", "source_row"]).replace_schema_metadata()
         passed = conform_columns(user_columns(rows), self.columns)
@@ -84,34 +93,18 @@ class OutputFormat:
             table = table.append_column(pa.field(name, field.type), column)
         for name, column in results.items():
             table = table.append_column(name, column)
-        retry = bool(pc.any(pc.struct_field(errors, "transient")).as_py())
-        return Joined(table, settled.reshape(len(self.tasks), len(rows)).all(axis=0), retry)
+        retry = bool(pc.any(pc.struct_field(found["error"], "transient")).as_py())
+        return Joined(table, settled.reshape(slots, len(rows)).all(axis=0), retry)
 
 
-def _first_valid(first: pa.ChunkedArray, second: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(pc.is_valid(first), first, second)
-
-
-def _public(errors: pa.ChunkedArray) -> pa.StructArray:
-    errors = errors.combine_chunks()
-    fields = [pc.struct_field(errors, name) for name in ("code", "message")]
-    return pa.StructArray.from_arrays(fields, ["code", "message"], mask=pc.is_null(errors))
+def _marks(state: StateFolder, indexed: Indexed) -> pa.Table:
+    if indexed.marks_id is None:  # a live run has yet to find them
+        return pa.table([pa.nulls(indexed.rows, field.type) for field in MARKS], MARKS)
+    return tables.read_table(state.index_file(indexed.marks_id))
 
 
 def _media_keys(media: pa.ListArray) -> pa.ListArray:
     return pa.ListArray.from_arrays(media.offsets, media.values.field("key"))
-
-
-def _info(answers: pa.Table, errors: pa.Array, choices: Sequence[str] | None) -> pa.StructArray:
-    fields = {name: answers[name].combine_chunks() for name in ("finish_reason", "prompt_tokens", "completion_tokens")}
-    if choices:
-        shares = answers["probabilities"].to_pylist()
-        fields["probabilities"] = pa.array(
-            [row and list(zip(choices, row, strict=True)) for row in shares],
-            pa.map_(pa.string(), pa.float64()),
-        )
-    fields["error"] = errors
-    return pa.StructArray.from_arrays(list(fields.values()), list(fields))
 
 
 def _free_names(names: Sequence[str], ours: Sequence[str]) -> list[str]:

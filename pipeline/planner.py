@@ -6,18 +6,21 @@ from itertools import islice
 
 from pipeline import output, storage
 from pipeline.errors import ConfigError, ShardError
+from pipeline.keys import hash_values
 from pipeline.progress import Progress, Stage
-from pipeline.prompts import Prompter
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.runtime import dataflow
 from pipeline.stages.group import Grouper, Work
 from pipeline.stages.index import Indexer
+from pipeline.stages.marks import Marker
 from pipeline.state.changes import refuse_changes, stored_settings, stored_source
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Entry, Indexed, Manifest
+from pipeline.tasks.prompts import Prompter
 
 _WAVE_GROWTH = 16  # waves double up to this many times the first, since each one loads the model again
+_NEAR_WEIGHT = 4  # a picture's bands are about as large as this many requests
 
 
 class Planner:
@@ -67,7 +70,8 @@ class Planner:
             yield self._checked(self._index_first_rows(self.recipe.job.input.limit))
             return
         waiting = [entry for entry in self.manifest.entries.values() if not self.is_done(entry)]
-        size = first = len(waiting) if whole else self.recipe.job.run.wave_shards
+        # A cluster of copies may reach into any shard.
+        size = first = len(waiting) if whole or self.recipe.job.marks_copies else self.recipe.job.run.wave_shards
         while waiting:
             wave, waiting = waiting[:size], waiting[size:]
             with self.progress.stage("index", len(wave), "shards") as stage:
@@ -75,13 +79,33 @@ class Planner:
             yield self._checked(wave)
             size = min(2 * size, _WAVE_GROWTH * first)
 
+    @property
+    def needs_marks(self) -> bool:
+        version = self._version()
+        marked = (entry.indexed and entry.indexed.marked_with == version for entry in self.entries)
+        return self.recipe.job.marks_copies and not all(marked)
+
+    def mark(self) -> None:
+        """Find the clusters of copies afresh, over the whole input."""
+        entries, dedupe = self.entries, self.recipe.job.dedupe
+        shards = [entry.indexed for entry in entries if entry.indexed]
+        marker = Marker(self.state, dedupe, shards, self._version())
+        rows = sum(indexed.rows for indexed in shards) * (_NEAR_WEIGHT if dedupe.near else 1)
+        partitions = dataflow.partitions_for(rows, self.recipe.job.run.partition_rows)
+        with self.progress.stage("group"):
+            for position, indexed in dataflow.exchange(range(len(shards)), marker.read, marker.steps, partitions):
+                entries[position].indexed = indexed
+
+    def _version(self) -> str:
+        return hash_values([entry.indexed.digest for entry in self.entries if entry.indexed])
+
     def group(self, entries: Sequence[Entry], folder: str | None) -> list[tuple[Shard, Work]]:
         asking = [(entry.shard, entry.indexed) for entry in entries if entry.indexed and entry.indexed.requests]
         if not asking:
             return []
         partitions = self.partitions([indexed for _, indexed in asking])
         grouper = Grouper(self.recipe, self.state, self.run, partitions, folder)
-        sources = [(position, indexed.requests_id) for position, (_, indexed) in enumerate(asking)]
+        sources = [(position, indexed.asked_id) for position, (_, indexed) in enumerate(asking)]
         steps = [("bucket", grouper.drop_answered), ("item", grouper.make_items), ("shard", grouper.gather)]
         with self.progress.stage("group"):
             work = list(dataflow.exchange(sources, grouper.read, steps, partitions))
@@ -96,7 +120,7 @@ class Planner:
         entry.indexed = None
 
     def partitions(self, shards: Sequence[Indexed]) -> int:
-        rows = sum(indexed.rows for indexed in shards) * len(self.recipe.job.tasks)
+        rows = sum(indexed.rows for indexed in shards) * self.recipe.answer_weight
         return dataflow.partitions_for(rows, self.recipe.job.run.partition_rows)
 
     def _index(self, entries: Sequence[Entry], stage: Stage, limit: int | None = None) -> None:
@@ -135,6 +159,6 @@ class Planner:
             columns = output.unified_columns(self.entries).names
             for name, task in self.recipe.job.tasks.items():
                 Prompter(name, task).check_columns(columns)
-                if task.prompt is None and not any(indexed.has_prompts for indexed in shards):
+                if task.prompt is None and not task.embedding and not any(indexed.has_prompts for indexed in shards):
                     raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{name}.prompt.")
         return [entry for entry in wave if entry.shard.name not in self.unreadable]

@@ -12,11 +12,11 @@ from pipeline import storage
 from pipeline.errors import RowError, ShardError
 from pipeline.job import Job
 from pipeline.media import decode
-from pipeline.prompts import Prompter, last_question
 from pipeline.records import MediaInfo, Message, Shard
 from pipeline.schemas import USER_PREFIX
 from pipeline.sources import discover
 from pipeline.stages.scan import fetch_media, scan_batches
+from pipeline.tasks.prompts import Prompter, last_question
 
 if TYPE_CHECKING:
     import numpy as np
@@ -64,7 +64,7 @@ class PreviewRow:
 def preview_rows(job: Job, rows: int, decoded: bool = True) -> Iterator[PreviewRow]:
     """The first `rows` rows, or all of them for 0. A bad shard raises after the others' rows."""
     remaining = min((count for count in (rows, job.input.limit) if count), default=None)
-    prompters = [Prompter(name, task) for name, task in job.tasks.items()]
+    prompters = [Prompter(name, task) for name, task in job.tasks.items() if not task.embedding]
     columns: dict[str, None] = {}
     faults: list[ShardError] = []
     any_good = False

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -66,7 +66,9 @@ class Progress:
     """Writes to the standard error that it was made under, whatever is redirected later."""
 
     def __init__(self) -> None:
-        self._console = Console(file=_own_stderr(), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        stream = _own_stderr()
+        plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False}
+        self._console = Console(file=stream, force_terminal=stream.isatty(), soft_wrap=True, **plain)
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.current: Stage | None = None
 

@@ -27,9 +27,9 @@ def prune(uri: str) -> dict[str, int]:
                 used[user] = _current_index(user)
         stack.enter_context(chatter_to(None))
         stack.enter_context(cluster.connected())
-        requests = [user.index_file(shard.requests_id) for user, shards in used.items() for shard in shards]
+        requests = [user.index_file(shard.asked_id) for user, shards in used.items() for shard in shards]
         kept = merge_answers(store, files, RunConfig.partition_rows, requests)
-        names = {name + SUFFIX for shard in used[state] for name in (shard.scan_id, shard.requests_id)}
+        names = {name + SUFFIX for shard in used[state] for name in shard.table_ids}
         unused = set(storage.list_names(state.path("index"))) - names
         storage.remove([state.path("index", name) for name in unused])
         if not any(shard.retry for shard in used[state]):

@@ -48,8 +48,9 @@ class Publisher:
         self._begin_changes()
 
         partitions = planner.partitions([part.indexed for part in parts])
-        tasks = {name: task.choices for name, task in planner.recipe.job.tasks.items()}
-        assembler = Assembler(self._state, output.OutputFormat(columns, tasks), parts, self._claim, partitions)
+        assembler = Assembler(
+            self._state, output.OutputFormat(columns, planner.manifest.settings), parts, self._claim, partitions
+        )
         steps = [("bucket", assembler.find_answers), ("shard", assembler.publish)]
         with planner.progress.stage("assemble", len(parts), "files") as stage:
             for position, published in dataflow.exchange(range(len(parts)), assembler.read, steps, partitions):

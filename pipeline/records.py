@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     import numpy as np
 
 MediaKind = Literal["image", "audio"]
@@ -13,8 +15,12 @@ MediaKind = Literal["image", "audio"]
 # Stands for one image or clip in a prompt's token ids, until a family lays it out.
 SLOT = -1
 
+# The `staged` of a few-shot example's media, whose bytes travel with the job.
+EXAMPLE = "example"
+
 # {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image"} | {"type": "audio"}, ...]}
-# The n-th media part of a conversation is the row's n-th media.
+# The n-th media part of a conversation is the row's n-th media. A text part may list, as "markers", the
+# [start, end] of special tokens that the job itself spelled; all its other text stays text.
 Message = dict[str, Any]
 
 
@@ -40,6 +46,7 @@ class MediaInfo:
     height: int  # pixels, or 1 for a clip
     digest: str = ""  # hash of the encoded bytes of this copy
     staged: str | None = None  # name of this copy in the staging folder, if its source cannot be read twice
+    look: bytes | None = None  # an image's perceptual hash, with dedupe.near
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,22 @@ class Sampling:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     logprobs: int = 0  # how many of the likeliest tokens to report at each step
+    stop_token: int | None = None  # besides the model's own
+    schema: str | None = None  # a JSON Schema that the answer must follow
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Which of a prompt's hidden states to return."""
+
+    layers: tuple[int, ...]  # counted from the end: -1 is the last layer, after its norm
+    at: str  # "last", "marker" or "all"
+    marker: int | None = None
+
+    def positions(self, token_ids: Sequence[int]) -> list[int]:
+        if self.at == "last":
+            return [len(token_ids) - 1]
+        return [at for at, token in enumerate(token_ids) if self.at == "all" or token == self.marker]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ MEDIA = pa.struct(
         ("height", pa.int64()),
         ("digest", pa.string()),
         ("staged", pa.string()),
+        ("look", pa.binary()),
     ]
 )
 
@@ -30,12 +31,13 @@ ROWS = pa.schema(
     ]
 )
 
-# One row for each row of a shard and each task, task by task.
+# One row for each row of a shard and each sample of each task: all rows for the first, then the next.
 REQUESTS = pa.schema(
     [
         ("task", pa.string()),
         ("key", pa.string()),  # null when the request has an error
-        ("place", pa.int64()),
+        ("question", pa.string()),  # hash of all that the key covers but the row's media
+        ("place", pa.int64()),  # null when the key is another row's, which is the one to read
         ("media", pa.list_(MEDIA)),
         ("media_set", pa.string()),  # hash of the media keys; a text-only request has its own key here
         ("tokens", pa.large_list(pa.int32())),  # with one SLOT for each of `media`
@@ -54,11 +56,16 @@ ANSWERS = pa.schema(
         ("prompt_tokens", pa.int32()),
         ("completion_tokens", pa.int32()),
         ("probabilities", pa.list_(pa.float64())),  # one for each of the task's choices
+        ("reasoning", pa.large_string()),
+        ("vectors", pa.large_list(pa.large_list(pa.float32()))),  # an embedding, or hidden states layer by layer
         ("error", ERROR),
         ("run", pa.string()),
         ("time", pa.float64()),  # seconds since the epoch
     ]
 )
+
+# One row for each row of a shard, in a job that marks copies. Both are null for a row that could not be read.
+MARKS = pa.schema([("representative", pa.string()), ("copies", pa.int64())])
 
 
 def user_columns(rows: pa.Table) -> pa.Table:

@@ -84,14 +84,14 @@ class Snapshot:
         """From a shard's output file, or else from its index and the answers stored so far."""
         start = keys = 0
         for end, shard in enumerate(shards, 1):
-            keys += shard.indexed.rows * len(self.tasks) if shard.rows_failed is None else 0
+            keys += shard.indexed.requests if shard.rows_failed is None else 0
             if keys >= _LOOK_UP_KEYS or end == len(shards):
                 yield from self._settled_group(shards[start:end], columns)
                 start, keys = end, 0
 
     def _settled_group(self, shards: Sequence[IndexedShard], columns: Sequence[str] | None) -> Iterator[Settled]:
         answers = self._answers([shard for shard in shards if shard.rows_failed is None])
-        layout = output.OutputFormat(self.columns, {name: task["choices"] for name, task in self.tasks.items()})
+        layout = output.OutputFormat(self.columns, self.manifest.settings)
 
         def read(shard: IndexedShard) -> Settled | None:
             with suppress(FileNotFoundError):  # a live run has removed the shard
@@ -113,7 +113,7 @@ class Snapshot:
         """By shard name, a row for each request: its answer, or nulls."""
 
         def read(shard: IndexedShard) -> tuple[str, pa.Table] | None:
-            requests = self.read_index(shard.indexed.requests_id, ["key"])
+            requests = self.read_index(shard.indexed.asked_id, ["key"])
             return None if requests is None else (shard.shard.name, requests)
 
         requests = dict(self.each(read, shards))

@@ -52,6 +52,22 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
         return list(pool.map(function, items))
 
 
+def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def first_valid(first: pa.ChunkedArray, second: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(pc.is_valid(first), first, second)
+
+
+def with_column(table: pa.Table, name: str, values: Any) -> pa.Table:
+    """Replace a column, or add it."""
+    column = pa.array(values) if isinstance(values, np.ndarray) else values
+    if name in table.column_names:
+        return table.set_column(table.column_names.index(name), name, column)
+    return table.append_column(name, column)
+
+
 def first_of_each(table: pa.Table, column: str) -> pa.Table:
     """Keep the first row for each value of a column, in order."""
     numbered = pa.table({"value": table[column], "position": np.arange(len(table))})

@@ -6,12 +6,16 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from pipeline.errors import RowError
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    import numpy as np
+
     from pipeline.engines.config import EngineConfig
     from pipeline.models.base import Family
-    from pipeline.records import Completion, Prompt, Sampling
+    from pipeline.records import Completion, Prompt, Sampling, Tap
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class EngineSpec:
     gpu_memory: float = 0.9
     spans_nodes: bool = False  # the engine makes and removes its own placement group
     adapters: dict[str, str] = field(default_factory=dict)  # name to location
+    guided: bool = False  # some requests carry a schema
+    generates: bool = True  # False if every request is for hidden states
+    tapped_layers: frozenset[int] = frozenset()  # as in Tap
 
 
 class Engine(ABC):
@@ -59,6 +66,10 @@ class Engine(ABC):
     @abstractmethod
     async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
         """The log-probability of each candidate as the next token."""
+
+    async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
+        """[layers, positions, hidden] float32."""
+        raise RowError("refused", "This engine gives no hidden states: set engine.backend to transformers.")
 
     @abstractmethod
     def close(self) -> None:

@@ -10,6 +10,7 @@ BACKENDS = {
     "vllm": "pipeline.engines.vllm.engine:VllmEngine",
     "transformers": "pipeline.engines.transformers.engine:TransformersEngine",
 }
+NO_ENGINE = "none"  # what a job gets that asks only for embeddings
 
 _SHORT_NAMES = {
     "tp": "tensor_parallel_size",

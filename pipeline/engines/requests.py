@@ -91,13 +91,17 @@ def as_tensor(data: np.ndarray, dtype: torch.dtype, device: torch.device | str =
     return tensor.to(device, dtype)
 
 
+def cut_at_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((cut for stop in stops if (cut := text.find(stop)) >= 0), default=None)]
+
+
 class Answer:
     """Collects one request's tokens and decides where they end, so that all engines end alike."""
 
     def __init__(self, family: Family, sampling: Sampling) -> None:
         self._family = family
         self._sampling = sampling
-        self._stop_tokens = frozenset(family.stop_token_ids)
+        self._stop_tokens = {*family.stop_token_ids, sampling.stop_token}
         # A token holds a byte or more. The spare ones cover special tokens, which hold none.
         self._tail = 8 + max((len(stop.encode()) for stop in sampling.stop), default=0)
         self._logprobs: list[dict[int, float]] = []
@@ -122,9 +126,9 @@ class Answer:
 
     def finish(self, prompt_ids: Sequence[int], cached_tokens: int = 0) -> Completion:
         text = self._family.decode([token for token in self.token_ids if token not in self._stop_tokens])
-        cuts = [cut for stop in self._sampling.stop if (cut := text.find(stop)) >= 0]
-        text = text[: min(cuts, default=None)].strip()
-        fields = (text, tuple(self.token_ids), "stop" if self.stopped or cuts else "length", len(prompt_ids))
+        kept = cut_at_stop(text, self._sampling.stop)
+        reason = "stop" if self.stopped or kept != text else "length"
+        fields = (kept.strip(), tuple(self.token_ids), reason, len(prompt_ids))
         if self._sampling.logprobs:
             return Traced(*fields, tuple(self._logprobs), tuple(prompt_ids), cached_tokens)
         return Completion(*fields)

@@ -1,6 +1,5 @@
 """A job as one command line, so that a manifest holds all of it and a retry runs the same."""
 
-import dataclasses
 import json
 import re
 import shlex
@@ -9,10 +8,11 @@ from typing import Any
 
 from pipeline import storage
 from pipeline.errors import ConfigError
-from pipeline.job import Job
+from pipeline.job import Job, changed_settings
 
 SKIP_IF_BUSY = "--skip-if-busy"
 
+_TEXTS = ("prompt", "system", "answer", "choices", "stop", "filter")
 _MAX_BYTES = 120_000  # KubeRay makes one argument of it, and Linux allows 128 KiB
 _SECRET_KEY = re.compile(r"^token$|(hf|access|auth|sas|session)_token|(api|access|account)_key|secret|password")
 # Kubernetes rewrites $$ and $(NAME) in a container's arguments, and YAML refuses or folds the others.
@@ -21,7 +21,7 @@ _UNSAFE = re.compile("[$\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
 def entrypoint(job: Job) -> str:
     words = ["mmpipe", "run"]
-    for section, values in _changed(job).items():
+    for section, values in changed_settings(job).items():
         for path in _secrets(values, section):
             raise ConfigError(f"{path} holds a credential, which a manifest would show: put it in a Secret (--secret).")
         text = json.dumps(values, ensure_ascii=False)
@@ -34,28 +34,14 @@ def entrypoint(job: Job) -> str:
     return command
 
 
-def _changed(value: Any) -> Any:
-    """Plain values, without the settings that are at their defaults."""
-    if isinstance(value, dict):
-        return {key: _changed(item) for key, item in value.items()}
-    if not dataclasses.is_dataclass(value):
-        return value
-    changed = {}
-    for field in dataclasses.fields(value):
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if field.init and getattr(value, field.name) != default:
-            changed[field.name] = _changed(getattr(value, field.name))
-    return changed
-
-
 def _secrets(value: Any, path: str, key: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _secrets(item, f"{path}.{name}", name)
+            yield from () if name == "schema" else _secrets(item, f"{path}.{name}", name)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _secrets(item, path, key)
-    elif isinstance(value, str) and key not in ("prompt", "system", "choices", "stop", "filter"):
+    elif isinstance(value, str) and key not in _TEXTS:
         # In these stores a question mark is a pattern's wildcard, and no query.
         text = value.replace("?", "") if storage.scheme(value) in ("file", "s3", "gs", "gcs") else value
         if _SECRET_KEY.search(key.lower().replace("-", "_")) or storage.redact(text) != text:

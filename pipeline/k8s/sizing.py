@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.job import Job
 from pipeline.runtime.placement import Cluster, place
 
@@ -15,7 +16,10 @@ class GpuGroup:
 
 def pinned(job: Job) -> Job:
     """`auto` looks at the cluster's GPUs, and a cluster at zero shows none."""
-    backend = "vllm" if job.engine.backend == "auto" else job.engine.backend
+    taps = [task.hidden_states for task in job.tasks.values() if not task.embedding]
+    layers = frozenset(layer for tap in taps if tap for layer in tap.layers)
+    chosen = "transformers" if why_no_hidden_states(layers, not all(taps)) else "vllm"
+    backend = chosen if job.engine.backend == "auto" else job.engine.backend
     mode = "pool" if job.encoder.mode == "auto" else job.encoder.mode
     engine = replace(job.engine, backend=backend, replicas=job.engine.replicas or 1)
     return replace(job, engine=engine, encoder=replace(job.encoder, mode=mode))
@@ -23,18 +27,22 @@ def pinned(job: Job) -> Job:
 
 def gpu_groups(job: Job, node_gpus: int) -> list[GpuGroup]:
     """For a pinned job. An engine has one pod, or the fewest equal pods that fit the nodes."""
+    if job.only_dedupes:
+        return []
     ranks = job.engine.gpus
     sizes = [size for size in range(1, min(ranks, node_gpus) + 1) if ranks % size == 0]
     size = max(sizes, key=lambda size: (size % job.engine.ranks[0] == 0, size))  # tensor ranks talk the most
     engines = GpuGroup("engine", _most(job.engine.replicas) * ranks // size, size)
     encoders = _most(job.encoder.replicas)
-    if job.encoder.mode == "engine":
+    encoder_group = GpuGroup("encoder", -(-encoders // int(1 / (job.encoder.gpu_memory or 1))), 1)
+    if job.only_embeds:
+        groups = [encoder_group]
+    elif job.encoder.mode == "engine":
         groups = [engines]
     elif (engines.pods, size, encoders) == (1, 1, 1):
         groups = [replace(engines, role=None)]
     else:
-        on_a_card = int(1 / (job.encoder.gpu_memory or 1))
-        groups = [engines, GpuGroup("encoder", -(-encoders // on_a_card), 1)]
+        groups = [engines, encoder_group]
     # Refuses now what the run would refuse on this cluster.
     place(job, Cluster(1, sum(group.pods * group.gpus for group in groups), size, True, "gpu"), has_tower=True)
     return groups

@@ -24,9 +24,12 @@ def decode(data: bytes, kind: MediaKind, config: MediaConfig) -> np.ndarray:
     return audio.decode(data, config) if kind == "audio" else np.array(images.decode(data, config))
 
 
-def identify(data: bytes, config: MediaConfig, by: str = "pixels", digest: str | None = None) -> MediaInfo:
-    """The key and size after normalising. By "bytes", only an image's header is read."""
+def identify(
+    data: bytes, config: MediaConfig, by: str = "pixels", digest: str | None = None, look: bool = False
+) -> MediaInfo:
+    """The key and size after normalising. By "bytes", only an image's header is read, unless its look is wanted."""
     from pipeline.media import audio, images
+    from pipeline.media.look import look_of
 
     check_size(len(data), config)
     kind = kind_of_bytes(data) or "image"
@@ -36,14 +39,10 @@ def identify(data: bytes, config: MediaConfig, by: str = "pixels", digest: str |
         samples = audio.decode(data, config)
         key = hash_bytes(b"audio\n", samples.data) if by == "pixels" else hash_values(kind, digest)
         return MediaInfo(key, kind, len(samples), 1, digest)
-    if by == "pixels":
-        image = images.decode(data, config)
-        width, height = image.size
-        key = images.hash_pixels(image)
-    else:
-        width, height = images.measure(data, config)
-        key = hash_values(kind, digest, config.background_rgb)
-    return MediaInfo(key, kind, width, height, digest)
+    image = images.decode(data, config) if by == "pixels" or look else None
+    width, height = image.size if image else images.measure(data, config)
+    key = images.hash_pixels(image) if image and by == "pixels" else hash_values(kind, digest, config.background_rgb)
+    return MediaInfo(key, kind, width, height, digest, look=look_of(image) if image and look else None)
 
 
 def check_size(size: int, config: MediaConfig) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +16,7 @@ from pipeline.keys import hash_values
 from pipeline.models.adapter import Adapter
 from pipeline.models.chat import Chat, TemplateChat, named_tokens
 from pipeline.models.config import SIZE_SETTINGS
+from pipeline.models.thought import Thought
 from pipeline.models.tokenizer import Tokenizer, open_tokenizer
 from pipeline.records import SLOT
 
@@ -32,7 +35,7 @@ DEFAULT_MAX_PIXELS = 1024 * 1024
 
 # A worker unpickles a family for every task, and a large tokenizer takes a second to load.
 _loaded: dict[str, tuple[Tokenizer, Chat]] = {}
-_LOADED_LIMIT = 4
+_LOADED_LIMIT = 6
 
 
 class Family(ABC):
@@ -207,6 +210,26 @@ class Family(ABC):
         ids = declared if isinstance(declared, list) else [declared]
         named = self.tokenizer.markers.get(named_tokens(self.checkpoint).get("eos_token", ""))
         return tuple(sorted({token for token in (*ids, named) if token is not None}))
+
+    @cached_property
+    def thought(self) -> Thought | None:
+        markers = self.tokenizer.markers
+        if "<think>" not in markers or "</think>" not in markers:
+            return None
+        return Thought((markers["<think>"], markers["</think>"]), bridge=tuple(self.tokenizer.encode_plain("\n\n")))
+
+    def with_thinking(self, thinking: bool, setting: str) -> Family:
+        if not (variables := self.chat.thinking_variables(thinking)):
+            raise ConfigError(f"{setting} cannot be set: the chat template of {self.config.name} has no such switch.")
+        family = copy.copy(self)
+        family.config = replace(self.config, chat_template_kwargs=self.config.chat_template_kwargs | variables)
+        return family
+
+    @property
+    def answer_lead(self) -> tuple[int, ...]:
+        """The markers that stand between a prompt and its answer's text, such as the end of an empty thought."""
+        lead = tuple(self.chat.encode_answer(""))
+        return () if set(lead).isdisjoint(self.tokenizer.markers.values()) else lead
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids)

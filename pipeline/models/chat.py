@@ -7,6 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from datetime import datetime
 from functools import lru_cache
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from jinja2 import Template, TemplateError, meta
@@ -29,13 +30,24 @@ if TYPE_CHECKING:
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 _SURROGATES = 0xD800
 _CACHED_CHARACTERS = 32_768
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 def turn(role: str, text: str) -> Message:
     return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
+def pieces(part: dict[str, Any]) -> list[str]:
+    """A text part, cut so that every second piece is a marker that the job itself spelled."""
+    cuts = [0, *(edge for span in part.get("markers", ()) for edge in span), len(part["text"])]
+    return [part["text"][start:end] for start, end in pairwise(cuts)]
+
+
 class Chat(ABC):
+    @abstractmethod
+    def thinking_variables(self, thinking: bool) -> dict[str, Any]:
+        """The chat's variables that turn thinking on or off. Empty if it has no such switch."""
+
     @abstractmethod
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """Token ids up to the start of the answer, with the model's own placeholder for each media part."""
@@ -58,7 +70,7 @@ class TemplateChat(Chat):
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
-        self._template = _compile(checkpoint, variables)
+        self._template, self._variables = _compile(checkpoint, variables)
         self._markers = marker_pattern(tokenizer.markers)
         initials = sorted({marker[0] for marker in tokenizer.markers})
         self._swaps = [(initial, chr(_SURROGATES + place)) for place, initial in enumerate(initials)]
@@ -68,6 +80,9 @@ class TemplateChat(Chat):
         with contextlib.suppress(RowError):
             sample = self._fill([turn("user", "Which?")], prompt=True)
             self._takes_parts = "Which?" in sample and "'Which?'" not in sample
+
+    def thinking_variables(self, thinking: bool) -> dict[str, Any]:
+        return {name: thinking for name in _THINKING_SWITCHES if name in self._variables}
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         ids = self._tokenize(self._render(messages, prompt=True))
@@ -96,11 +111,14 @@ class TemplateChat(Chat):
 
     def _hide_message(self, message: Message) -> Message:
         parts = [
-            {"type": "text", "text": self._hide(part["text"])} if part["type"] == "text" else part
+            {"type": "text", "text": self._hide_part(part)} if part["type"] == "text" else part
             for part in message["content"]
         ]
         content = parts if self._takes_parts else "".join(part.get("text", "") for part in parts)
         return {"role": self._hide(message["role"]), "content": content}
+
+    def _hide_part(self, part: dict[str, Any]) -> str:
+        return "".join(piece if at % 2 else self._hide(piece) for at, piece in enumerate(pieces(part)))
 
     def _fill(self, messages: list[Message], prompt: bool) -> str:
         try:
@@ -175,7 +193,8 @@ def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     }
 
 
-def _compile(checkpoint: Checkpoint, variables: dict[str, Any]) -> Template:
+def _compile(checkpoint: Checkpoint, variables: dict[str, Any]) -> tuple[Template, set[str]]:
+    """The template, and the variables that it reads."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
@@ -193,6 +212,6 @@ def _compile(checkpoint: Checkpoint, variables: dict[str, Any]) -> Template:
         # Flattened into one dict: Jinja's default chain of mappings is copied slowly on every render.
         template = environment.from_string(tree)
         template.globals = {**environment.globals, **given}
-        return template
+        return template, known
     except TemplateError as error:
         raise ConfigError(f"The chat template of {checkpoint.name} is not valid Jinja: {error}") from error

@@ -38,6 +38,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are left out."""
 
+    @abstractmethod
+    def for_guidance(self, size: int, stop_tokens: list[int]) -> Any:
+        """The vocabulary as llguidance takes it."""
+
 
 class JsonTokenizer(Tokenizer):
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -75,6 +79,11 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._full.decode(list(ids), skip_special_tokens=True)
+
+    def for_guidance(self, size: int, stop_tokens: list[int]) -> Any:
+        from llguidance import LLTokenizer
+
+        return LLTokenizer(self._full.to_str(), n_vocab=size, eos_token=stop_tokens)
 
 
 class CodeTokenizer(Tokenizer):
@@ -117,6 +126,13 @@ class CodeTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode([token for token in ids if token not in self._marker_ids])
+
+    def for_guidance(self, size: int, stop_tokens: list[int]) -> Any:
+        from llguidance import hf, tiktoken
+
+        if encoding := getattr(self._inner, "model", None):
+            return tiktoken.lltokenizer_from_encoding(encoding, n_vocab=size, eos_token=stop_tokens)
+        return hf.from_tokenizer(self._inner, size, stop_tokens)
 
 
 def open_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Tokenizer:

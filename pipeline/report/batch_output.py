@@ -10,6 +10,7 @@ from pipeline import storage
 from pipeline.errors import ConfigError
 from pipeline.keys import hash_values
 from pipeline.status import Snapshot
+from pipeline.tasks.columns import is_feature, samples
 
 _IN_MEMORY_BYTES = 128 << 20
 
@@ -18,6 +19,8 @@ def export_batch(uri: str, file: str, task: str | None = None) -> dict[str, Any]
     """Write a line for each settled row, in input order, and return the counts."""
     snapshot = Snapshot(uri)
     task, target = _choose_task(snapshot, task), storage.absolute(file)
+    if is_feature(snapshot.tasks[task]) or samples(snapshot.tasks[task]) > 1:
+        raise ConfigError(f"Task {task!r} has no single text answer for each request, so it cannot be exported.")
     if "custom_id" not in snapshot.columns.names:
         raise ConfigError("The job's input was not OpenAI batch requests: its rows have no custom_id.")
     _check_target(snapshot, target)
@@ -77,7 +80,11 @@ def _line(row: dict[str, Any], task: str, created: int, model: str) -> dict[str,
     response = None
     if not info["error"]:
         shape = _response if str(row.get("url")).endswith("/responses") else _chat_completion
-        response = {"status_code": 200, "request_id": name, "body": shape(name, row[task], info, created, model)}
+        response = {
+            "status_code": 200,
+            "request_id": name,
+            "body": shape(name, info.get("text") or row[task], info, created, model),
+        }
     custom_id = None if row["custom_id"] is None else str(row["custom_id"])
     return {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": info["error"]}
 

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.tasks.columns import is_feature, samples
+
 MAX_LABELS = 20  # bars in one chart
 _MAX_BINS = 24
 
@@ -21,14 +23,17 @@ class Bar:
 class TaskFigures:
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         self.name = name
-        self.prompt: str | None = settings["prompt"]
-        self.has_choices = bool(settings["choices"])
+        self.prompt: str | None = settings.get("prompt")
+        self.has_choices = bool(settings.get("choices"))
+        self.is_feature = is_feature(settings)
         self.answered = 0
         self.failed = 0
         self.cut_short = 0
         self._lengths: Counter[int] = Counter()  # answers by their tokens
         # None once free text has shown too many different answers to be labels.
-        self._labels: Counter[str] | None = Counter(dict.fromkeys(settings["choices"] or (), 0))
+        self._labels: Counter[str] | None = Counter(dict.fromkeys(settings.get("choices") or (), 0))
+        if self.is_feature or settings.get("schema") or samples(settings) > 1:
+            self._labels = None
 
     def add(self, rows: pa.Table) -> None:
         good = pc.is_null(pc.struct_field(rows[f"{self.name}_info"], "error"))
@@ -62,7 +67,7 @@ class TaskFigures:
     @property
     def lengths(self) -> list[Bar]:
         """Bins of equal width, from the shortest answer to the longest."""
-        if self.has_choices or not self._lengths:
+        if self.has_choices or self.is_feature or not self._lengths:
             return []
         low, high = min(self._lengths), max(self._lengths)
         widths = (step * 10**power for power in range(10) for step in (1, 2, 5))

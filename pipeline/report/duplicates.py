@@ -87,7 +87,7 @@ def find_duplicates(snapshot: Snapshot) -> Duplicates:
 
     def read(shard: IndexedShard) -> tuple[np.ndarray, np.ndarray] | None:
         rows = snapshot.read_index(shard.indexed.scan_id, [_MEDIA_KEYS])
-        asked = snapshot.read_index(shard.indexed.requests_id, ["key"])
+        asked = snapshot.read_index(shard.indexed.asked_id, ["key"])
         if rows is None or asked is None:
             return None
         return _media_prefixes(rows), tables.key_prefixes(asked["key"].drop_null(), _BITS)

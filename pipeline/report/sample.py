@@ -18,6 +18,7 @@ from pipeline.report.thumbnails import RowMedia
 from pipeline.schemas import USER_PREFIX
 from pipeline.state.manifest import decode_schema
 from pipeline.status import IndexedShard, Settled, Snapshot
+from pipeline.tasks.columns import as_text
 
 ROWS = 300
 SHARDS = 24
@@ -56,7 +57,8 @@ class Sampler:
         self.shards_with_answers = 0
 
     def add(self, settled: Settled) -> None:
-        answered = reduce(pc.or_, (pc.is_valid(settled.rows[task]) for task in self._snapshot.tasks))
+        errors = [pc.struct_field(settled.rows[f"{task}_info"], "error") for task in self._snapshot.tasks]
+        answered = reduce(pc.or_, map(pc.is_null, errors or [settled.rows["error"]]))
         rows = np.flatnonzero(answered.to_numpy())
         if not len(rows):
             return
@@ -88,12 +90,14 @@ class Sampler:
 
     def _describe(self, origin: IndexedShard, row: dict[str, Any], scanned: dict[str, Any]) -> SampleRow:
         inputs = {}
-        if scanned["messages"] and any(task["prompt"] is None for task in self._snapshot.tasks.values()):
+        if scanned["messages"] and any(task.get("prompt") is None for task in self._snapshot.tasks.values()):
             inputs["prompt"] = "".join(part.get("text", "") for part in json.loads(scanned["messages"])[-1]["content"])
         for name, value in scanned.items():
             if name.startswith(USER_PREFIX) and value not in (None, "", row["source"]):
                 inputs[name.removeprefix(USER_PREFIX)] = str(value)
-        answers = [_answer(task, row[task], row[f"{task}_info"]) for task in self._snapshot.tasks]
+        answers = [
+            _answer(task, as_text(row.get(task, "(vectors)")), row[f"{task}_info"]) for task in self._snapshot.tasks
+        ]
         return SampleRow(row["row_id"], RowMedia.of(origin, scanned), answers, inputs)
 
 

@@ -100,7 +100,7 @@ def wait_for_gpus(placement: Placement, seconds: float) -> None:
     if placement.spans_nodes:
         bundles = [{"GPU": 1.0}] * int(engines.gpus * engines.least)
     else:
-        bundles = [{"GPU": engines.gpus}] * engines.least
+        bundles = [{"GPU": engines.gpus}] * engines.least if engines.gpus else []
     places = [FOR_ENGINES] * len(bundles)
     if encoders:
         bundles += [{"GPU": encoders.gpus}] * encoders.least

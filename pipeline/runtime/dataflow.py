@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,18 @@ from pipeline.stages.parcels import pack, unpack
 
 # A column to shuffle by, and what to do with each partition.
 Step = tuple[str, Callable[[pa.Table], Any]]
+
+_in_process = ContextVar("in_process", default=False)
+
+
+@contextmanager
+def in_process() -> Iterator[None]:
+    """Inside, `each` and `exchange` run in the caller's process, which suits a few rows."""
+    token = _in_process.set(True)
+    try:
+        yield
+    finally:
+        _in_process.reset(token)
 
 
 @contextmanager
@@ -61,6 +74,8 @@ def results(dataset: Dataset) -> Generator[Any, None, None]:
 
 def each(values: Sequence[object], function: Callable[[Any], object]) -> Iterator[Any]:
     """The function's results, as they finish."""
+    if _in_process.get():
+        return map(function, values)
     with data_context(target_max_block_size=1):
         dataset = map_blocks(from_values(values), on_values, function)
     return results(dataset)
@@ -74,7 +89,7 @@ def exchange(
     sources: Sequence[object], read: Callable[[Any], pa.Table], steps: Sequence[Step], partitions: int
 ) -> Iterator[Any]:
     """Read a table from each source, then shuffle and apply each step. The last step returns a list of results."""
-    if partitions == 1:
+    if partitions == 1 or _in_process.get():
         for found in each([sources], partial(_without_shuffles, read, steps)):
             yield from found
         return

@@ -15,7 +15,6 @@ from ray.exceptions import RayError
 
 from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
-from pipeline.models.base import Family
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.runtime import dataflow
@@ -51,17 +50,25 @@ def engine_spec(recipe: Recipe, placement: Placement, work: Sequence[Work] = ())
         placement.backend,
         placement.device,
         embedded=placement.encoders is not None,
-        context_length=config.max_context or min(needed, recipe.context_length),
+        context_length=config.max_context or min(max(needed, 2), recipe.context_length),
         max_media=max_media,
         max_media_tokens=max((part.max_media_tokens for part in work), default=1),
         gpu_memory=placement.engines.memory or EngineSpec.gpu_memory,
         spans_nodes=placement.spans_nodes,
         adapters=recipe.adapters,
+        guided=any(task.schema for task in recipe.tasks.values()),
+        generates=recipe.generates,
+        tapped_layers=recipe.tapped_layers,
     )
 
 
-def check_engine(family: Family, spec: EngineSpec) -> None:
-    engine_class(spec.backend).check(family, spec)
+def engine_options(placement: Placement) -> dict[str, Any]:
+    """What an engine's actor asks of Ray."""
+    if not placement.spans_nodes:
+        return {"num_gpus": placement.engines.gpus, "label_selector": FOR_ENGINES}
+    # Its GPUs are in its own placement group, but vLLM must start beside one.
+    gpu_nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+    return {"num_gpus": 0, "label_selector": {"ray.io/node-id": f"in({','.join(gpu_nodes)})"} | FOR_ENGINES}
 
 
 def infer(
@@ -148,18 +155,15 @@ def _dataset(
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))
 
     if encoders and spec.max_media:
-        encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most)
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, encoders.gpus, FOR_ENCODERS)
+        encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most, recipe.job.only_embeds)
+        options = {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, options)
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)
 
-    generator = partial(Generator, recipe, spec, AnswerStore(state.answers), run, capacity, call_ledger)
-    if placement.spans_nodes:  # its GPUs are in its own placement group, but vLLM must start beside one
-        gpu_nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-        where = {"ray.io/node-id": f"in({','.join(gpu_nodes)})"}
-        return _map_actors(dataset, EngineActor, generator, engines, engine_calls, 0, where | FOR_ENGINES)
-    return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engines.gpus, FOR_ENGINES)
+    generator = partial(Generator, recipe, spec, AnswerStore(state.answers).add, run, capacity, call_ledger)
+    return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engine_options(placement))
 
 
 def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int) -> int:
@@ -179,8 +183,7 @@ def _map_actors(
     build: Callable[[], object],
     pool: Pool,
     calls: int,
-    gpus: float,
-    where: dict[str, str] | None = None,
+    options: dict[str, Any],
 ) -> Dataset:
     strategy = ActorPoolStrategy(
         min_size=pool.least,
@@ -196,8 +199,7 @@ def _map_actors(
         batch_format="pyarrow",
         compute=strategy,
         num_cpus=0,
-        num_gpus=gpus,
-        label_selector=where,
+        **options,
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from pipeline.engines.config import NO_ENGINE
 from pipeline.errors import ConfigError
 from pipeline.job import Job
 
@@ -43,8 +44,13 @@ class Placement:
         return "pool" if self.encoders else "engine"
 
 
-def place(job: Job, cluster: Cluster, has_tower: bool) -> Placement:
-    backend, reason = _backend(job, cluster)
+def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = None) -> Placement:
+    """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot."""
+    if job.encoder.mode == "engine" and any(task.embedding for task in job.tasks.values()):
+        raise ConfigError("An embedding task needs the encoder pool: set encoder.mode to auto or pool.")
+    if job.only_embeds:
+        return _encoders_alone(job, cluster)
+    backend, reason = _backend(job, cluster, vllm_lacks)
     mode, mode_reason = _forced_mode(job, backend, has_tower)
     if cluster.gpus and (backend, cluster.vllm) != ("vllm", "cpu"):
         placement = _on_gpus(job, cluster, backend, mode)
@@ -53,11 +59,25 @@ def place(job: Job, cluster: Cluster, has_tower: bool) -> Placement:
     return replace(placement, backend_reason=reason, mode_reason=mode_reason or placement.mode_reason)
 
 
-def _backend(job: Job, cluster: Cluster) -> tuple[str, str]:
+def _encoders_alone(job: Job, cluster: Cluster) -> Placement:
+    encoders, share = _pool(job.encoder.replicas), job.encoder.gpu_memory
+    reasons = "the job asks only for embeddings", "only the tower runs"
+    if not (cluster.gpus or share):
+        return Placement(NO_ENGINE, "cpu", encoders, encoders, *reasons)
+    if (needed := -(-encoders.least // int(1 / (share or 1)))) > cluster.gpus:
+        raise ConfigError(
+            f"The encoders need {needed} GPU(s) and the cluster has {cluster.gpus}: lower encoder.replicas."
+        )
+    return Placement(NO_ENGINE, "gpu", encoders, replace(encoders, gpus=share or 1, memory=share), *reasons)
+
+
+def _backend(job: Job, cluster: Cluster, vllm_lacks: str | None) -> tuple[str, str]:
     if job.engine.backend != "auto":
         return job.engine.backend, "as the job says"
     if cluster.vllm is None:
         return "transformers", "vLLM is not installed"
+    if vllm_lacks:
+        return "transformers", vllm_lacks
     if cluster.vllm == ("gpu" if cluster.gpus else "cpu"):
         return "vllm", f"its {cluster.vllm.upper()} build is installed"
     return "transformers", f"the installed vLLM runs only on {cluster.vllm.upper()}s"
@@ -77,6 +97,8 @@ def _forced_mode(job: Job, backend: str, has_tower: bool) -> tuple[str, str]:
         return "engine", "only vLLM has this model's tower"
     if backend == "transformers":
         return "pool", "the transformers engine takes embeddings"
+    if any(task.embedding for task in job.tasks.values()):
+        return "pool", "a task asks for embeddings"
     return "auto", ""
 
 

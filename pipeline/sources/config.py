@@ -22,6 +22,7 @@ class InputConfig:
     filter: str | None = None
     exclude: tuple[str, ...] = ()  # patterns over paths under the input's root
     encoding: str | None = None  # of text files that have no byte-order mark and are not UTF-8
+    base: str | None = None  # where rows' relative paths start, in place of their shard's folder
     allow_paths: tuple[str, ...] = ()  # folders besides the input's root that rows may point into
     allow_hosts: tuple[str, ...] = ()  # private hosts or networks that rows may point at
     http_timeout: float = 30.0  # seconds for one attempt at one URL
@@ -46,3 +47,9 @@ class InputConfig:
 @dataclass(frozen=True)
 class DedupeConfig:
     by: Literal["pixels", "bytes"] = "pixels"
+    near: Literal["mark", "reuse"] | None = None  # what to do with pictures that only look alike
+    near_distance: int = 20  # how many of the perceptual hash's 256 bits may differ
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.near_distance <= 64:
+            raise ConfigError("dedupe.near_distance must be from 0 to 64.")

@@ -26,9 +26,9 @@ class Loader:
     """Safe to share between threads."""
 
     def __init__(self, root: str, folder: str, config: InputConfig, limits: MediaConfig) -> None:
-        self._folder = folder
+        self._folder = storage.absolute(config.base) if config.base else folder
         self._root = root
-        self._allowed = [_canonical(place) for place in (root, *config.allow_paths)]
+        self._allowed = [_canonical(place) for place in (root, config.base or root, *config.allow_paths)]
         self._config = config
         self._limits = limits
         self._fetcher: Fetcher | None = None

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pipeline import media, storage
 from pipeline.errors import RowError
@@ -131,13 +131,14 @@ class RowReader:
                 self._known.clear()
                 self._loading.clear()
             if (info := self._known.get(digest)) is None:
-                info = self._known[digest] = media.identify(data, self._job.media, self._job.dedupe.by, digest)
+                dedupe = self._job.dedupe
+                info = self._known[digest] = media.identify(data, self._job.media, dedupe.by, digest, bool(dedupe.near))
         if self._job.output and self._job.output.keep_media:
             row.contents.update({name: data for name, blob in (row.record.blobs or {}).items() if blob is reference})
         if self._staging is None or not self._loader.is_fetched(reference):
             return info
         storage.write_bytes(storage.join(self._staging, digest), data)
-        return MediaInfo(info.key, info.kind, info.width, info.height, digest, staged=digest)
+        return replace(info, staged=digest)
 
     def _located(self, record: Record, error: RowError, name: str = "") -> RowError:
         where = [f"{record.source} {record.label}".strip()]

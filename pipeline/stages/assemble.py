@@ -37,7 +37,7 @@ class Assembler:
     partitions: int
 
     def read(self, shard: int) -> pa.Table:
-        uri = self.state.index_file(self.parts[shard].indexed.requests_id)
+        uri = self.state.index_file(self.parts[shard].indexed.asked_id)
         keys = pc.unique(tables.read_table(uri, ["key"])["key"]).drop_null()
         table = pa.table({"key": pa.concat_arrays([keys, pa.array([_MARKER])])})
         return tables.with_buckets(tables.with_constant(table, "shard", shard), bucket_bits(self.partitions))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.engines.startup import usable_cores
 from pipeline.errors import RowError
+from pipeline.tasks.answering import pool
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -25,7 +26,12 @@ class Encoder:
     """Called from several threads at once, so that the tower's batches fill across parcels."""
 
     def __init__(
-        self, recipe: Recipe, device: Literal["cpu", "gpu"], gpu_memory: float | None = None, replicas: int = 1
+        self,
+        recipe: Recipe,
+        device: Literal["cpu", "gpu"],
+        gpu_memory: float | None = None,
+        replicas: int = 1,
+        pools: bool = False,
     ) -> None:
         # Idle threads must sleep, since the other stages share these cores. It is read when torch loads.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -43,6 +49,7 @@ class Encoder:
         self._cache: OrderedDict[str, Future[np.ndarray]] = OrderedDict()
         self._room = config.cache_mib << 20
         self._reported = 0, 0.0
+        self._pools = pools  # only each embedding's mean travels on
 
     def __call__(self, parcel: Parcel) -> Parcel:
         with self._lock:
@@ -53,6 +60,8 @@ class Encoder:
         for item, embeddings in zip(parcel.items, futures, strict=True):
             try:
                 item.media = [embedding.result() for embedding in embeddings]
+                if self._pools:
+                    item.media = list(map(pool, item.media))
             except RowError as error:
                 item.media, item.error = [], error
         with self._lock:

@@ -1,7 +1,6 @@
 """Step 3, in the engine pool: items to stored answers."""
 
 import asyncio
-import json
 import threading
 import time
 import uuid
@@ -18,11 +17,10 @@ from pipeline.engines import open_engine
 from pipeline.engines.base import EngineSpec
 from pipeline.errors import EngineDeadError, MmpipeError, RowError
 from pipeline.recipe import Recipe
-from pipeline.records import MediaInput, Prompt, Sampling
+from pipeline.records import MediaInput
 from pipeline.schemas import ANSWERS
-from pipeline.stages.choices import choice_probabilities
 from pipeline.stages.parcels import Item, Parcel
-from pipeline.state.answers import AnswerStore
+from pipeline.tasks.answering import answer
 
 Result = TypeVar("Result")
 CallLedger = Callable[..., Awaitable[Any]]  # takes the name of a Ledger method and its arguments
@@ -44,7 +42,7 @@ class Generator:
         self,
         recipe: Recipe,
         spec: EngineSpec,
-        store: AnswerStore,
+        store: Callable[[pa.Table], object],
         run: str,
         capacity: int,
         ledger: CallLedger,
@@ -78,10 +76,17 @@ class Generator:
                 self._wait(self._answer_parcel(parcel))
         return replace(parcel, items=[])
 
+    def use(self, recipe: Recipe, run: str) -> None:
+        """Go on with other tasks for the same model. No parcel may be in flight."""
+        self._recipe, self._run = recipe, run
+
+    def flush(self) -> None:
+        self._wait(self._flush())
+
     def close(self) -> None:
         self._heartbeat.cancel()
         try:
-            self._wait(self._flush())
+            self.flush()
         finally:
             self._engine.close()
 
@@ -107,7 +112,7 @@ class Generator:
             count = len(self._unstored)
             if count:
                 answers = pa.Table.from_pylist(self._unstored[:count], ANSWERS)
-                await asyncio.to_thread(self._store.add, answers)
+                await asyncio.to_thread(self._store, answers)
                 del self._unstored[:count]
 
     async def _answer_parcel(self, parcel: Parcel) -> None:
@@ -138,23 +143,20 @@ class Generator:
             for info, data in zip(item.infos, item.media, strict=False)
         )
 
-        async def answer(request: dict[str, Any]) -> None:
+        async def settle(request: dict[str, Any]) -> None:
             try:
                 if item.error:
                     raise item.error
                 result = await ask(request, media)
                 self._answered = True
-                counts.update(
-                    requests_generated=1,
-                    prompt_tokens=result["prompt_tokens"],
-                    completion_tokens=result["completion_tokens"],
-                )
+                counts["prompt_tokens"] += result["prompt_tokens"]
+                counts["completion_tokens"] += result["completion_tokens"]
             except RowError as error:
                 result = {"error": error.as_record()}
-                counts["requests_failed"] += 1
+            counts["requests_failed" if "error" in result else "requests_generated"] += 1
             self._unstored.append(result | {"key": request["key"], "run": self._run, "time": time.time()})
 
-        await asyncio.gather(*map(answer, item.requests))
+        await asyncio.gather(*map(settle, item.requests))
         if not self._engine.spec.embedded:  # the tower is inside the engine, which is handed each one once
             counts["media_encoded"] += len({part.key for part in media})
 
@@ -193,38 +195,13 @@ class Generator:
         return RowError("engine_killed", message, transient=without_answers > 1)
 
     async def _ask(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
-        task = request["task"]
-        prompt = Prompt(tuple(request["tokens"]), media, self._recipe.task_adapters[task])
         seconds = self._recipe.job.engine.request_timeout
         try:
             async with asyncio.timeout(seconds):
-                if task in self._recipe.choices:
-                    return await self._choose(task, prompt, request["prompt_tokens"])
-                settings = json.loads(request["sampling"])
-                sampling = Sampling(**settings | {"stop": tuple(settings.get("stop", ()))})
-                completion = await self._engine.generate(prompt, sampling)
+                return await answer(self._engine, self._recipe.tasks[request["task"]], request, media)
         except TimeoutError:
             message = f"No answer came within engine.request_timeout ({seconds:g} s)."
             raise RowError("timeout", message, transient=True) from None
         except EngineDeadError:
             await self._flush()
             raise
-        return {
-            "text": completion.text,
-            "finish_reason": completion.finish_reason,
-            "prompt_tokens": completion.prompt_tokens,
-            "completion_tokens": len(completion.token_ids),
-        }
-
-    async def _choose(self, task: str, prompt: Prompt, prompt_tokens: int) -> dict[str, Any]:
-        tokens, names = self._recipe.choices[task], self._recipe.job.tasks[task].choices
-        assert names
-        probabilities = await choice_probabilities(self._engine, prompt, tokens)
-        winner = probabilities.index(max(probabilities))
-        return {
-            "text": names[winner],
-            "finish_reason": "stop",
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": len(tokens[winner]),
-            "probabilities": probabilities,
-        }

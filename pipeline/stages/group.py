@@ -44,8 +44,10 @@ class Grouper:
 
     def read(self, source: tuple[int, str]) -> pa.Table:
         shard, requests_id = source
-        requests = tables.read_table(self.state.index_file(requests_id)).drop_columns("error")
-        requests = tables.first_of_each(requests.filter(pc.is_valid(requests["key"])), "key")
+        requests = tables.read_table(self.state.index_file(requests_id)).drop_columns(["question", "error"])
+        requests = tables.first_of_each(
+            requests.filter(pc.field("key").is_valid() & pc.field("place").is_valid()), "key"
+        )
         return tables.with_buckets(tables.with_constant(requests, "shard", shard), bucket_bits(self.partitions))
 
     def drop_answered(self, requests: pa.Table) -> pa.Table:

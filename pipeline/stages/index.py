@@ -44,7 +44,7 @@ class Indexer:
 
         rows = tables.read_table(self.state.index_file(scan_id))
         requests = build_requests(rows, self.recipe)
-        asked = pc.is_valid(requests["key"]).to_numpy().reshape(len(self.recipe.job.tasks), len(rows))
+        asked = pc.is_valid(requests["key"]).to_numpy().reshape(self.recipe.slots, len(rows))
         indexed = Indexed(
             scan_id,
             requests_id,
@@ -53,7 +53,7 @@ class Indexer:
             rows=len(rows),
             rows_seen=scanned["rows_seen"],
             rows_read=rows["error"].null_count,
-            rows_failed=int((~asked.all(axis=0)).sum()),
+            rows_failed=int((pc.is_valid(rows["error"]).to_numpy() | ~asked.all(axis=0)).sum()),
             media_refs=len(pc.list_flatten(rows["media"])),
             requests=int(asked.sum()),
             has_prompts=rows["messages"].null_count < len(rows),

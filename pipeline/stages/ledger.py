@@ -1,6 +1,9 @@
 """What the engines of one run must remember across their own deaths."""
 
+import asyncio
 from collections import Counter
+from collections.abc import Awaitable
+from typing import Any
 
 
 class Ledger:
@@ -10,6 +13,10 @@ class Ledger:
         self._set_aside = 0
         self._stopping = False
         self._engines: set[str] = set()
+
+    def call(self, method: str, *arguments: object) -> Awaitable[Any]:
+        """For an engine in the same process, where a Ray actor's reply would stand."""
+        return asyncio.sleep(0, getattr(self, method)(*arguments))
 
     def begin(self, name: str) -> int:
         """Returns how many engines began this work before and never ended it."""

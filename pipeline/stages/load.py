@@ -10,7 +10,7 @@ from pipeline.errors import RowError, ShardError
 from pipeline.media import decode
 from pipeline.models.base import Family
 from pipeline.recipe import Recipe
-from pipeline.records import MediaInfo, Shard
+from pipeline.records import EXAMPLE, MediaInfo, Shard
 from pipeline.stages.parcels import Item, Parcel
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
@@ -58,15 +58,21 @@ class Fetcher:
 
     def _items(self, shard: Shard, work_uri: str) -> Iterator[Item]:
         work = tables.read_table(work_uri)
-        positions: dict[int, list[int]] = {}
+        examples = {
+            info.digest: data for task in self.recipe.tasks.values() for shown in task.examples for info, data in shown
+        }
+        items: dict[int, list[tuple[int, list[MediaInfo]]]] = {}
         wanted: dict[int, list[MediaInfo]] = {}
         for position, row in enumerate(work.select(["place", "media"]).to_pylist()):
-            positions.setdefault(row["place"], []).append(position)
-            wanted[row["place"]] = [MediaInfo(**media) for media in row["media"]]
+            infos = [MediaInfo(**media) for media in row["media"]]
+            items.setdefault(row["place"], []).append((position, infos))
+            wanted[row["place"]] = [info for info in infos if info.staged != EXAMPLE]
         requests = work["requests"].combine_chunks()
 
         def items_at(place: int, media: list[bytes]) -> Iterator[Item]:
-            return (Item(wanted[place], requests[position].as_py(), media) for position in positions[place])
+            for position, infos in items[place]:
+                shown = [examples[info.digest] for info in infos if info.staged == EXAMPLE]
+                yield Item(infos, requests[position].as_py(), shown + media)
 
         with_media = {place: infos for place, infos in wanted.items() if infos}
         for place in wanted.keys() - with_media.keys():
@@ -92,9 +98,13 @@ class Preparer:
 
     def __call__(self, parcel: Parcel) -> Parcel:
         started = time.perf_counter()
+        prepared: dict[str, Any] = {}  # items may share a picture, such as an example's
         for item in parcel.items:
             try:
-                item.media = [self._prepare(*pair) for pair in zip(item.media, item.infos, strict=True)]
+                for data, info in zip(item.media, item.infos, strict=True):
+                    if info.key not in prepared:
+                        prepared[info.key] = self._prepare(data, info)
+                item.media = [prepared[info.key] for info in item.infos]
             except RowError as error:
                 item.media, item.error = [], error
         return _timed(parcel, "prepare", started)

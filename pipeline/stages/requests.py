@@ -8,87 +8,108 @@ from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from pipeline import tables
 from pipeline.errors import RowError
-from pipeline.job import TaskConfig
 from pipeline.keys import hash_bytes, hash_values
-from pipeline.prompts import Prompter
 from pipeline.recipe import Recipe
-from pipeline.records import MediaInfo, MediaKind, Sampling
+from pipeline.records import SLOT, MediaInfo, MediaKind, Sampling
 from pipeline.schemas import REQUESTS
+from pipeline.tasks.config import TaskConfig
+from pipeline.tasks.task import Task
 
 _BATCH_ROWS = 8192
 
 
 def build_requests(rows: pa.Table, recipe: Recipe) -> pa.Table:
     parts = [REQUESTS.empty_table()]
-    for name in recipe.job.tasks:
-        builder = _TaskRequests(name, recipe)
-        parts += [builder.build(rows.slice(start, _BATCH_ROWS)) for start in range(0, len(rows), _BATCH_ROWS)]
+    batches = [rows.slice(start, _BATCH_ROWS) for start in range(0, len(rows), _BATCH_ROWS)]
+    for task in recipe.tasks.values():
+        builder = _TaskRequests(task, recipe)
+        parts += [builder.build(batch, sample) for sample in range(task.config.n) for batch in batches]
     return pa.concat_tables(parts)
 
 
-def row_sampling(task: TaskConfig, own: str | None, row_id: str) -> Sampling:
+def row_sampling(task: TaskConfig, own: str | None, row_id: str, sample: int = 0) -> Sampling:
     """`own` is the settings that came with the row's conversation, as JSON."""
     values = {name: getattr(task, name) for name in ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")}
     if own and task.prompt is None:
         values |= json.loads(own)
     if not values["temperature"]:
         return Sampling(values["max_tokens"], stop=tuple(values["stop"]))
-    values.update(seed=int(hash_values(values["seed"], row_id)[:15], 16), stop=tuple(values["stop"]))
+    values.update(seed=int(hash_values(values["seed"], row_id, sample)[:15], 16), stop=tuple(values["stop"]))
     return Sampling(**values)
 
 
 class _TaskRequests:
-    def __init__(self, name: str, recipe: Recipe) -> None:
-        self._name = name
+    def __init__(self, task: Task, recipe: Recipe) -> None:
+        self._task = task
         self._recipe = recipe
-        self._task = recipe.job.tasks[name]
-        self._task_key = recipe.task_key(name)
-        self._prompter = Prompter(name, self._task)
+        self._context = recipe.context_length
+        self._task_key = recipe.task_key(task)
+        self._prompter = task.prompter()
+        self._examples = [vars(info) for info in task.example_media]
         self._tokenise = lru_cache(1024)(self._tokenise_json)
         self._media_tokens = lru_cache(4096)(self._count_media_tokens)
         self._describe = lru_cache(1024)(self._describe_sampling)
 
-    def build(self, rows: pa.Table) -> pa.Table:
-        requests = pa.Table.from_pylist(list(self._requests(rows)), REQUESTS)
-        for name in ("place", "media"):
-            requests = requests.set_column(REQUESTS.get_field_index(name), name, rows[name])
-        errors = pc.if_else(pc.is_valid(rows["error"]), rows["error"], requests["error"])
-        return requests.set_column(REQUESTS.get_field_index("error"), "error", errors).cast(REQUESTS)
+    def build(self, rows: pa.Table, sample: int) -> pa.Table:
+        requests = pa.Table.from_pylist(list(self._requests(rows, sample)), REQUESTS)
+        for name in ("place",) if self._examples else ("place", "media"):
+            requests = tables.with_column(requests, name, rows[name])
+        return tables.with_column(requests, "error", tables.first_valid(rows["error"], requests["error"])).cast(
+            REQUESTS
+        )
 
-    def _requests(self, rows: pa.Table) -> Iterator[dict[str, Any]]:
+    def _requests(self, rows: pa.Table, sample: int) -> Iterator[dict[str, Any]]:
         records = rows.select(["row_id", "media", "messages", "sampling", "error"]).to_pylist()
         for row, columns in zip(records, self._prompter.columns_of(rows), strict=True):
             try:
-                yield {"task": self._name} | ({} if row["error"] else self._request(row, columns))
+                yield {"task": self._task.name} | ({} if row["error"] else self._request(row, columns, sample))
             except RowError as error:
-                yield {"task": self._name, "error": error.as_record()}
+                yield {"task": self._task.name, "error": error.as_record()}
 
-    def _request(self, row: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
-        media = row["media"]
-        messages = self._prompter.conversation(columns, (item["kind"] for item in media), row["messages"])
+    def _request(self, row: dict[str, Any], columns: dict[str, Any], sample: int) -> dict[str, Any]:
+        media = self._examples + row["media"]
+        request = self._embedding(media) if self._task.config.embedding else self._prompt(row, columns, sample, media)
+        media_set = hash_bytes("".join(item["key"] for item in media).encode())
+        key = hash_bytes(f"{request['question']}{media_set}".encode())
+        request.update(key=key, media_set=media_set if media else key, media=media if self._examples else None)
+        return request
+
+    def _embedding(self, media: list[dict[str, Any]]) -> dict[str, Any]:
+        if not media:
+            raise RowError("no_media", f"The row holds no media for task {self._task.name!r} to embed.")
+        for item in media:
+            if item["kind"] not in self._task.family.kinds:
+                raise RowError("unsupported_media", f"{self._task.family.config.name} takes no {item['kind']}.")
+            self._media_tokens(item["kind"], item["width"], item["height"])
+        return {"question": self._task_key, "tokens": (SLOT,) * len(media), "prompt_tokens": 0, "max_tokens": 0}
+
+    def _prompt(
+        self, row: dict[str, Any], columns: dict[str, Any], sample: int, media: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        task = self._task
+        messages = self._prompter.conversation(columns, (item["kind"] for item in row["media"]), row["messages"])
         tokens, tokens_key = self._tokenise(json.dumps(messages))
         media_tokens = sum(self._media_tokens(item["kind"], item["width"], item["height"]) for item in media)
         length = len(tokens) - len(media) + media_tokens
-        room = self._recipe.context_length - length
-        choices = self._recipe.choices.get(self._name)
-        least = max(map(len, choices)) if choices else 1
+        room = self._context - length
+        least = max(map(len, task.choices)) if task.choices else len(task.lead) + 1
         if room < least:
             raise RowError(
                 "prompt_too_long",
                 f"The prompt takes {length} tokens ({length - media_tokens} of text and {media_tokens} of "
-                f"media), which leaves no room for an answer in the context of {self._recipe.context_length}.",
+                f"media), which leaves no room for an answer in the context of {self._context}.",
             )
-        sampling = Sampling(least) if choices else row_sampling(self._task, row["sampling"], row["row_id"])
-        max_tokens = min(sampling.max_tokens, room)
+        if task.tap or (task.choices and not task.config.thinking):
+            sampling = Sampling(least)
+        else:
+            sampling = row_sampling(task.config, row["sampling"], row["row_id"], sample)
+        max_tokens = max(least, min(sampling.max_tokens, room))
         described = self._describe(sampling, max_tokens)
-        media_set = hash_bytes("".join(item["key"] for item in media).encode())
-        key = hash_bytes(f"{self._task_key}{tokens_key}{media_set}{described}".encode())
         return {
-            "key": key,
-            "media_set": media_set if media else key,
+            "question": hash_bytes(f"{self._task_key}{tokens_key}{described}".encode()),
             "tokens": tokens,
             "sampling": described,
             "prompt_tokens": length,
@@ -96,7 +117,7 @@ class _TaskRequests:
         }
 
     def _tokenise_json(self, messages: str) -> tuple[tuple[int, ...], str]:
-        tokens = self._recipe.family.encode_chat(json.loads(messages))
+        tokens = self._task.family.encode_chat(json.loads(messages))
         return tokens, hash_bytes(array("i", tokens).tobytes())
 
     def _count_media_tokens(self, kind: MediaKind, width: int, height: int) -> int:

@@ -47,6 +47,7 @@ def scan_settings(job: Job) -> dict[str, Any]:
         "input": {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()},
         "media": dataclasses.asdict(job.media) | {"background": list(job.media.background_rgb)},
         "dedupe": job.dedupe.by,
+        "looks": bool(job.dedupe.near),
         "keep_media": bool(job.output and job.output.keep_media),
     }
 

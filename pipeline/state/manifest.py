@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from pipeline import storage, tables
 from pipeline.errors import ConfigError
+from pipeline.keys import hash_values
 from pipeline.records import Shard
 from pipeline.state.folder import STATE_FOLDER, SUFFIX, StateFolder
 
@@ -30,6 +31,21 @@ class Indexed:
     has_prompts: bool
     damage: str | None
     retry: bool  # some rows could not be read for a passing reason
+    marks_id: str | None = None  # names the table of its rows' clusters, in a job that marks copies
+    reuse_id: str | None = None  # names its requests again, with the keys that near copies borrow
+    marked_with: str | None = None  # hash of all the shards that those two were made from
+
+    @property
+    def asked_id(self) -> str:
+        return self.reuse_id or self.requests_id
+
+    @property
+    def asked_digest(self) -> str:
+        return hash_values(self.digest, self.reuse_id) if self.reuse_id else self.digest
+
+    @property
+    def table_ids(self) -> list[str]:
+        return [name for name in (self.scan_id, self.requests_id, self.marks_id, self.reuse_id) if name]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from pipeline.jobfile import load_job
 from pipeline.recipe import Recipe
 from pipeline.records import Prompt
 from pipeline.sources import discover
-from pipeline.stages.choices import choice_probabilities
 from pipeline.stages.encode import Encoder
 from pipeline.stages.group import MAX_PROMPTS, Grouper
 from pipeline.stages.index import Indexer
@@ -23,6 +22,7 @@ from pipeline.stages.load import Fetcher, Preparer
 from pipeline.stages.parcels import Parcel, pack, unpack
 from pipeline.state.census import count_distinct
 from pipeline.state.folder import StateFolder
+from pipeline.tasks.choices import choice_probabilities
 from tests.support.jobs import picture, stand_in_job, write_shard
 
 

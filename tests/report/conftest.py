@@ -61,9 +61,8 @@ class Output:
         columns = output.unified_columns(entries)
         layouts = output.layouts(entries, columns)
         parts = [Part(output.part_name(e.shard.name), e.indexed, layouts[e.shard.name], None) for e in entries]
-        tasks = {name: task.choices for name, task in self.recipe.job.tasks.items()}
         with Lease(self.state, 60) as claim:
-            assembler = Assembler(self.state, output.OutputFormat(columns, tasks), parts, claim, 1)
+            assembler = Assembler(self.state, output.OutputFormat(columns, self.manifest.settings), parts, claim, 1)
             keys = pa.concat_tables(map(assembler.read, range(len(parts))))
             for position, published in assembler.publish(assembler.find_answers(keys)):
                 entries[position].published = published

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -73,6 +74,8 @@ class Oracle:
 
 def start_command(*arguments, **options):
     command = [sys.executable, "-m", "pipeline", *map(str, arguments)]
+    # A test run in the background would hand down its deafness to Ctrl-C.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

@@ -41,9 +41,15 @@ def run_batch(language: LanguageModel, requests: Sequence[Request]) -> None:
             past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
+            output_hidden_states=any(request.tap for request in requests),
         )
+        for row, request in enumerate(requests):
+            if request.tap:
+                places = [gaps[row] + at for at in request.tap.positions(request.token_ids)]
+                states = torch.stack([output.hidden_states[layer][row, places] for layer in request.tap.layers])
+                request.settle(states.float().cpu().numpy())
         cache = output.past_key_values
-        tokens = _step(requests, output.logits[:, -1].float().log_softmax(-1))
+        tokens = _step(requests, _within_schemas(requests, output.logits[:, -1].float()).log_softmax(-1))
         going = [row for row, request in enumerate(requests) if not request.future.done()]
         if not going:
             return
@@ -73,6 +79,19 @@ def _embed(language: LanguageModel, requests: Sequence[Request], gaps: Sequence[
     return embeddings
 
 
+def _within_schemas(requests: Sequence[Request], logits: torch.Tensor) -> torch.Tensor:
+    for row, request in enumerate(requests):
+        if request.sampling.schema:
+            from pipeline.engines.transformers.guide import Guide
+
+            request.guide = request.guide or Guide(request.family, request.sampling.schema, logits.shape[1])
+            try:
+                logits[row].masked_fill_(request.guide.forbidden().to(logits.device), -torch.inf)
+            except RowError as error:
+                request.settle(error)
+    return logits
+
+
 def _step(requests: Sequence[Request], logprobs: torch.Tensor) -> torch.Tensor:
     """Give each request its next token, or its scores."""
     best, tokens = logprobs.max(-1)
@@ -90,6 +109,8 @@ def _step(requests: Sequence[Request], logprobs: torch.Tensor) -> torch.Tensor:
                 shown = [token, *logprobs[row].topk(min(count, logprobs.shape[1])).indices.tolist()]
                 likeliest = dict(zip(shown, logprobs[row, shown].tolist(), strict=True))
             request.answer.add(token, likeliest)
+            if request.guide:
+                request.guide.add(token)
             if request.answer.stopped or len(request.answer.token_ids) == request.max_tokens:
                 request.settle(request.answer.finish(request.token_ids))
     return tokens

@@ -20,10 +20,12 @@ from pipeline.records import Sampling
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    import numpy as np
+
     from pipeline.engines.base import EngineSpec
     from pipeline.engines.transformers.language import LanguageModel
     from pipeline.models.base import Family
-    from pipeline.records import Completion, Prompt
+    from pipeline.records import Completion, Prompt, Tap
 
 _MODEL_ARGUMENTS = ("attn_implementation", "experts_implementation")
 _ARGUMENTS = (
@@ -92,12 +94,17 @@ class TransformersEngine(Engine):
         check_tokens(self.family, candidates)
         return await self._ask(prompt, Sampling(max_tokens=1), list(candidates))
 
-    async def _ask(self, prompt: Prompt, sampling: Sampling, candidates: list[int] | None = None) -> Any:
+    async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
+        return await self._ask(prompt, Sampling(max_tokens=1), tap=tap)
+
+    async def _ask(
+        self, prompt: Prompt, sampling: Sampling, candidates: list[int] | None = None, tap: Tap | None = None
+    ) -> Any:
         if self._thread is None:
             raise EngineDeadError("The transformers engine is not running.")
         token_ids, placed = lay_out(self.family, self.spec, prompt)
         max_tokens = min(sampling.max_tokens, self.spec.context_length - len(token_ids))
-        request = Request(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, candidates)
+        request = Request(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, candidates, tap)
         self._queue.put(request)
         return await asyncio.wrap_future(request.future)
 

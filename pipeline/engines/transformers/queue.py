@@ -13,8 +13,9 @@ from pipeline.engines.requests import Answer
 
 if TYPE_CHECKING:
     from pipeline.engines.requests import Placed
+    from pipeline.engines.transformers.guide import Guide
     from pipeline.models.base import Family
-    from pipeline.records import Sampling
+    from pipeline.records import Sampling, Tap
 
 _LINGER_SECONDS = 0.005
 
@@ -28,6 +29,7 @@ class Request:
     sampling: Sampling
     max_tokens: int  # what the context leaves of Sampling.max_tokens
     candidates: list[int] | None = None  # set to score instead of generating
+    tap: Tap | None = None  # set to read hidden states instead
     future: Future[Any] = field(default_factory=Future)
 
     def __post_init__(self) -> None:
@@ -36,6 +38,7 @@ class Request:
     def rewind(self) -> None:
         self.answer = Answer(self.family, self.sampling)
         self.random = random.Random(self.sampling.seed)
+        self.guide: Guide | None = None
 
     def settle(self, outcome: object) -> None:
         with contextlib.suppress(InvalidStateError):  # cancelled meanwhile

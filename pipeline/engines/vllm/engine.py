@@ -18,11 +18,12 @@ from pipeline.records import SLOT, Prompt, Sampling
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    import numpy as np
     import torch
 
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
-    from pipeline.records import Completion, MediaInput
+    from pipeline.records import Completion, MediaInput, Tap
 
 _AUDIO_RATE = 16_000
 _CANDIDATES_A_CALL = 128  # vLLM's limit
@@ -92,6 +93,20 @@ class VllmEngine(Engine):
             found |= output.outputs[0].logprobs[0]
         return [found[token].logprob for token in candidates]
 
+    async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
+        from vllm import PoolingParams
+
+        request, llm = await self._request(prompt), self._running()
+        adapted = None if prompt.adapter is None else self._launch.adapters[prompt.adapter]
+        params = PoolingParams(task="token_embed", use_activation=False)
+        try:
+            (rendered,) = await llm.renderer.render_cmpl_async([request])
+            *_, output = [part async for part in llm.encode(rendered, params, str(next(self._numbers)), adapted)]
+        except Exception as error:
+            raise self._blame(llm, error) from error
+        states = output.outputs.data[tap.positions(output.prompt_token_ids)]
+        return states.float().expand(len(tap.layers), -1, -1).numpy()
+
     async def _request(self, prompt: Prompt) -> dict[str, Any]:
         if self.spec.embedded:
             token_ids, items = self._embedded(prompt)
@@ -154,8 +169,9 @@ class VllmEngine(Engine):
         raise RowError("refused", "vLLM ended the request with an internal error.", transient=True)
 
     def _params(self, sampling: Sampling, scored: list[int] | None) -> Any:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+        stop_tokens = {*self.family.stop_token_ids, sampling.stop_token} - {None}
         return SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -164,9 +180,10 @@ class VllmEngine(Engine):
             seed=None if sampling.seed is None else sampling.seed % 2**63,
             logprobs=sampling.logprobs or None,
             logprob_token_ids=scored,
+            structured_outputs=StructuredOutputsParams(json=sampling.schema) if sampling.schema else None,
             # The family says where answers end and what they read, as on every engine.
             ignore_eos=True,
-            stop_token_ids=list(self.family.stop_token_ids),
+            stop_token_ids=list(stop_tokens),
             detokenize=False,
             output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
         )

@@ -115,8 +115,12 @@ class Launch:
 
     def _configure(self, folder: str, arguments: dict[str, Any]) -> Any:
         from vllm import AsyncEngineArgs, ModelRegistry
+        from vllm.config import PoolerConfig, StructuredOutputsConfig
         from vllm.usage.usage_lib import UsageContext
 
+        for name, kind in (("pooler_config", PoolerConfig), ("structured_outputs_config", StructuredOutputsConfig)):
+            if isinstance(arguments.get(name), dict):  # vLLM converts most other mappings itself
+                arguments[name] = kind(**arguments[name])
         engine_args = AsyncEngineArgs(model=folder, **arguments)
         if model := plugin.settings().get("model"):
             # This process needs the class anyway. Given its name, vLLM would inspect it in a further one.

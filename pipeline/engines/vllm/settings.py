@@ -33,6 +33,8 @@ def check(family: Family, spec: EngineSpec) -> None:
         refuse_unknown_arguments(spec, argument_names(Path(package.origin).parent))
     if spec.spans_nodes and spec.config.data_parallel > 1:
         raise ConfigError("engine.args.data_parallel_size cannot span nodes: raise engine.replicas instead.")
+    if reason := why_no_hidden_states(spec.tapped_layers, spec.generates):
+        raise ConfigError(f"{reason}: set engine.backend to transformers.")
     if spec.device == "cpu":
         _check_cpu(family, spec)
     if not spec.embedded:
@@ -47,6 +49,13 @@ def check(family: Family, spec: EngineSpec) -> None:
             raise ConfigError(f"engine.args.{name} must be true to take embeddings: remove it, or {WAY_ROUND}.")
     plugin_model(family)
     _check_entry_point()
+
+
+def why_no_hidden_states(layers: frozenset[int], generates: bool) -> str | None:
+    """vLLM returns them from its pooling runner, which does not generate."""
+    if layers - {-1}:
+        return "vLLM gives the hidden states of the last layer only"
+    return "vLLM cannot give hidden states and generate in one job" if layers and generates else None
 
 
 def runs_on_cpu(family: Family) -> bool:
@@ -127,7 +136,7 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
             defaults["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     if spec.embedded:
         # Prompts arrive as tokens and the family decodes the answers. Inkling's own mode needs a tokenizer.
-        defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": True, "tokenizer_mode": "hf"}
+        defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": not spec.guided, "tokenizer_mode": "hf"}
         defaults["mm_processor_cache_gb"] = spec.config.queue_mib / 1024
     else:
         limits = {"video": 0, "image": 0, "audio": 0} | dict.fromkeys(family.kinds, spec.max_media)
@@ -135,6 +144,13 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
         defaults["mm_processor_kwargs"] = dict(family.processor_kwargs)
         if spec.device == "cpu":
             defaults["skip_mm_profiling"] = True
+    if spec.guided:
+        # One engine takes one backend. llguidance is the transformers engine's too, but needs a tokenizer.json here.
+        backend = "guidance" if family.checkpoint.file("tokenizer.json") else "xgrammar"
+        defaults["structured_outputs_config"] = {"backend": backend, "disable_any_whitespace": True}
+    if spec.tapped_layers:
+        pooler = {"task": "token_embed", "tok_pooling_type": "ALL", "use_activation": False}
+        defaults |= {"runner": "pooling", "convert": "embed", "pooler_config": pooler}
     if family.checkpoint.config.get("model_type") == "llama4":
         # vLLM would decide this by the context length, which we fit to each job's prompts.
         tuned = bool(family.text_config.get("attn_temperature_tuning", True))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.errors import ConfigError, RowError
-from pipeline.models.chat import Chat
+from pipeline.models.chat import Chat, pieces
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.records import Message
 
@@ -21,8 +21,12 @@ class InklingChat(Chat):
         self._text = marker("<|content_text|>")
         self._end = marker("<|end_message|>")
         self._end_of_turn = marker("<|content_model_end_sampling|>")
-        effort = f"Thinking effort level: {_effort(variables)}"
+        self._level = _effort(variables)
+        effort = f"Thinking effort level: {self._level}"
         self._effort = [self._speakers["system"], *self.encode_answer(effort), self._end]
+
+    def thinking_variables(self, thinking: bool) -> dict[str, Any]:
+        return {"reasoning_effort": (self._level or "high") if thinking else "none"}
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         ids: list[int] = []
@@ -40,9 +44,10 @@ class InklingChat(Chat):
                 ids.append(self._end_of_turn)
         return [*ids, *effort, self._speakers["assistant"]]
 
-    def _encode_part(self, part: dict[str, str]) -> list[int]:
+    def _encode_part(self, part: dict[str, Any]) -> list[int]:
         if part["type"] == "text":
-            return self.encode_answer(part["text"])
+            encoders = (self._tokenizer.encode_plain, self._tokenizer.encode)
+            return [self._text, *(token for at, piece in enumerate(pieces(part)) for token in encoders[at % 2](piece))]
         opening = self._marker(MEDIA_MARKERS[part["type"]])
         return [opening, self._marker("<|audio_end|>")] if part["type"] == "audio" else [opening]
 

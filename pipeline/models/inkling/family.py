@@ -14,6 +14,7 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.config import ModelConfig
 from pipeline.models.inkling.audio import HOP, SAMPLE_RATE, MelLevels
 from pipeline.models.inkling.chat import MEDIA_MARKERS, InklingChat
+from pipeline.models.thought import Thought
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.records import Layout, MediaInfo, MediaKind, Prepared
 
@@ -69,6 +70,11 @@ class Inkling(Family):
     @cached_property
     def stop_token_ids(self) -> tuple[int, ...]:
         return (self.marker("<|content_model_end_sampling|>"),)
+
+    @cached_property
+    def thought(self) -> Thought:
+        markers = self.marker("<|content_thinking|>"), self.marker("<|end_message|>")
+        return Thought(markers, bridge=(self.marker("<|message_model|>"),))
 
     def open_chat(self, tokenizer: Tokenizer) -> InklingChat:
         return InklingChat(tokenizer, self.config.chat_template_kwargs)

@@ -11,6 +11,7 @@ from pipeline.models import pixels
 from pipeline.models.base import DEFAULT_MAX_PIXELS, Family
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.config import ModelConfig
+from pipeline.models.thought import Thought
 from pipeline.records import Layout, MediaInfo, Prepared
 
 _MOST_PATCHES_A_SIDE = 511  # the reach of the tower's rotary table
@@ -22,6 +23,7 @@ class KimiVL(Family):
     name = "kimi_vl"
     size_settings = ("max_pixels",)
     takes_lora = False
+    thought = Thought(tags=("◁think▷", "◁/think▷"))
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         super().__init__(checkpoint, config)

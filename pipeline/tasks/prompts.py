@@ -1,9 +1,11 @@
 """A task's conversation for one row."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import pyarrow as pa
@@ -11,10 +13,10 @@ from jinja2 import ChainableUndefined, StrictUndefined, TemplateSyntaxError, met
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import ConfigError, RowError
-from pipeline.job import TaskConfig
 from pipeline.records import Message
 from pipeline.schemas import USER_PREFIX
 from pipeline.sources import find_column
+from pipeline.tasks.config import TaskConfig
 
 _JINJA = ImmutableSandboxedEnvironment(
     undefined=StrictUndefined,
@@ -31,8 +33,12 @@ def _bind(variables: frozenset[str], columns: tuple[str, ...]) -> list[tuple[str
 
 
 class _Template:
-    def __init__(self, setting: str, source: str) -> None:
+    def __init__(self, setting: str, source: str, marker: str | None) -> None:
         self.setting = setting
+        # The job's own marker is told from a row's by a stand-in that no row can guess.
+        self._marker, self._stand_in = marker, secrets.token_hex() if marker and marker in source else None
+        if marker and self._stand_in:
+            source = source.replace(marker, self._stand_in)
         try:
             self.variables = frozenset(meta.find_undeclared_variables(_JINJA.parse(source)))
             self._template = _JINJA.from_string(source)
@@ -40,7 +46,18 @@ class _Template:
             raise ConfigError(f"{setting} is not a valid Jinja template: {error.message}") from None
         self._constant = None if "{" in source else source
 
-    def render(self, columns: Mapping[str, Any]) -> str:
+    def part(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        text = self._render(columns)
+        if not (self._marker and self._stand_in):
+            return _text(text)
+        text, *rest = text.split(self._stand_in)
+        spans = []
+        for piece in rest:
+            spans.append([len(text), len(text) + len(self._marker)])
+            text += self._marker + piece
+        return _text(text) | {"markers": spans}
+
+    def _render(self, columns: Mapping[str, Any]) -> str:
         if self._constant is not None:
             return self._constant
         # A null prints as nothing and passes through `default` and `if`.
@@ -56,10 +73,16 @@ class _Template:
 
 
 class Prompter:
-    def __init__(self, name: str, task: TaskConfig) -> None:
+    def __init__(self, name: str, task: TaskConfig, example_kinds: Sequence[Sequence[str]] = ()) -> None:
         self.name = name
-        self._prompt = None if task.prompt is None else _Template(f"tasks.{name}.prompt", task.prompt)
-        self._system = None if task.system is None else _Template(f"tasks.{name}.system", task.system)
+        marker = task.hidden_states.marker if task.hidden_states else None
+        self._examples: list[Message] = []
+        for example, kinds in zip_longest(task.examples or (), example_kinds):
+            question = [*({"type": kind} for kind in kinds or ()), _text(example.prompt)]
+            self._examples.append({"role": "user", "content": question})
+            self._examples.append({"role": "assistant", "content": [_text(example.answer)]})
+        self._prompt = None if task.prompt is None else _Template(f"tasks.{name}.prompt", task.prompt, marker)
+        self._system = None if task.system is None else _Template(f"tasks.{name}.system", task.system, marker)
         self._templates = [template for template in (self._prompt, self._system) if template]
 
     def check_columns(self, columns: Iterable[str]) -> None:
@@ -85,7 +108,7 @@ class Prompter:
     def conversation(self, columns: Mapping[str, Any], kinds: Iterable[str], own: str | None) -> list[Message]:
         """`kinds` lists the row's media, and `own` is the conversation that the row holds, as JSON."""
         if self._prompt:
-            content = [*({"type": kind} for kind in kinds), _text(self._prompt.render(columns))]
+            content = [*({"type": kind} for kind in kinds), self._prompt.part(columns)]
             messages = [{"role": "user", "content": content}]
         elif own:
             messages = json.loads(own)
@@ -93,11 +116,14 @@ class Prompter:
             raise RowError("no_prompt", f"The row holds no prompt, and task {self.name!r} gives none.")
         if self._system:
             messages = [message for message in messages if message["role"] != "system"]
-            messages.insert(0, {"role": "system", "content": [_text(self._system.render(columns))]})
-        return messages
+            messages.insert(0, {"role": "system", "content": [self._system.part(columns)]})
+        opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+        if self._examples and any(part["type"] != "text" for message in opening for part in message["content"]):
+            raise RowError("bad_prompt", "Examples cannot follow a system turn that holds media.")
+        return [*opening, *self._examples, *messages[len(opening) :]]
 
 
-def _text(text: str) -> dict[str, str]:
+def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 

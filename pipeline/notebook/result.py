@@ -1,0 +1,117 @@
+"""The rows that a call answered: to convert, or to look at."""
+
+from __future__ import annotations
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from pipeline import output, storage
+from pipeline.report.thumbnails import RowMedia, make_thumbnails
+from pipeline.status import Snapshot
+from pipeline.tasks.columns import as_text, is_feature
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import ray.data
+
+    from pipeline.summary import Summary
+
+_SHOWN_ROWS = 50
+_PICTURES_A_ROW = 4
+_CHARACTERS = 1000
+
+
+class Result:
+    """The job's output rows, in input order. A notebook shows the first ones beside their pictures."""
+
+    def __init__(self, summary: Summary, uri: str, stays: bool) -> None:
+        self.summary = summary
+        self._snapshot, self._stays = Snapshot(uri), stays
+        self._table: pa.Table | None = None
+        self._html = _render(self._snapshot, summary)
+        if not stays:  # the folder is reused or removed
+            self.to_arrow()
+
+    def to_arrow(self) -> pa.Table:
+        if self._table is None:
+            parts = [part.rows for part in self._snapshot.settled(self._snapshot.shards)]
+            self._table = pa.concat_tables(parts) if parts else pa.table({})
+        return self._table
+
+    def to_pandas(self) -> pd.DataFrame:
+        return self.to_arrow().to_pandas(maps_as_pydicts="strict")
+
+    def to_ray(self) -> ray.data.Dataset:
+        import ray.data
+
+        if not self._stays:
+            return ray.data.from_arrow(self.to_arrow())
+        names = (output.part_name(shard.shard.name) for shard in self._snapshot.shards)
+        return ray.data.read_parquet([storage.join(self._snapshot.state.output, name) for name in names])
+
+    def __len__(self) -> int:
+        return self.summary.rows
+
+    def __repr__(self) -> str:
+        return f"<Result: {_counts(self.summary)}>"
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def _counts(summary: Summary) -> str:
+    return (
+        f"{summary.rows:,} rows, {summary.rows_failed:,} failed; "
+        f"{summary.media_encoded:,} media encoded, {summary.requests_generated:,} requests generated"
+    )
+
+
+def _render(snapshot: Snapshot, summary: Summary) -> str:
+    rows: list[tuple[dict[str, Any], RowMedia]] = []
+    for shard in snapshot.shards:
+        if (wanted := _SHOWN_ROWS - len(rows)) and (
+            index := snapshot.read_index(shard.indexed.scan_id, ["place", "media"])
+        ):
+            for settled in snapshot.settled([shard]):
+                media = (RowMedia.of(shard, scanned) for scanned in index[:wanted].to_pylist())
+                rows += zip(_readable(snapshot, settled.rows[:wanted]).to_pylist(), media, strict=False)
+    keys = {info.key for _, media in rows for info in media.infos[:_PICTURES_A_ROW]}
+    thumbnails = make_thumbnails(snapshot, [media for _, media in rows], keys)
+    marks = ["representative", "copies"] if "dedupe" in snapshot.manifest.settings else []
+    lines = [_row("th", ["", "row_id", *map(_text, [*marks, *snapshot.tasks])])]
+    for row, media in rows:
+        pictures = [thumbnails.pictures.get(info.key) for info in media.infos[:_PICTURES_A_ROW]]
+        images = "".join(f'<img src="{url}" alt="" style="max-height:96px">' for url in pictures if url)
+        cells = [_text(row[name]) for name in ("row_id", *marks)] + [_answer(row, name) for name in snapshot.tasks]
+        lines.append(_row("td", [images or (_text(row["error"]["message"]) if marks and row["error"] else ""), *cells]))
+    shown = f"The first {len(rows)} of " if len(rows) < summary.rows else ""
+    notes = " ".join(filter(None, [f"{shown}{_counts(summary)}.", summary.failure, thumbnails.problem]))
+    # The classes keep MathJax from reading dollar signs in answers as formulas.
+    return f'<div class="tex2jax_ignore mathjax_ignore"><table>{"".join(lines)}</table><p>{_text(notes)}</p></div>'
+
+
+def _readable(snapshot: Snapshot, rows: pa.Table) -> pa.Table:
+    return rows.drop_columns([name for name, task in snapshot.tasks.items() if is_feature(task)])
+
+
+def _answer(row: dict[str, Any], task: str) -> str:
+    info = row[f"{task}_info"]
+    if info["error"]:
+        return f"<em>{_text(info['error']['message'])}</em>"
+    share = dict(info.get("probabilities") or ()).get(row[task]) if "probabilities" in info else None
+    return _text(row.get(task, "(vectors)")) + ("" if share is None else f" <small>{share:.0%}</small>")
+
+
+def _row(tag: str, cells: list[str]) -> str:
+    return (
+        "<tr>"
+        + "".join(f'<{tag} style="text-align:left;white-space:pre-wrap">{cell}</{tag}>' for cell in cells)
+        + "</tr>"
+    )
+
+
+def _text(value: object) -> str:
+    text = as_text(value) or ""
+    return escape(text[:_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > _CHARACTERS))

@@ -1,0 +1,139 @@
+"""A task's JSON Schema: which ones a Parquet column can hold, and whether an answer fits."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import pyarrow as pa
+
+from pipeline.errors import ConfigError, RowError
+
+_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_DEFINITIONS = ("$defs", "definitions")
+_MAX_NODES = 10_000
+# With free white space a small model can pad an answer until its tokens run out.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def normalise_schema(schema: dict[str, Any], setting: str) -> str:
+    """As JSON, with references resolved and objects closed. Raises ConfigError for what cannot be generated."""
+    import jsonschema
+    from llguidance import LLMatcher
+
+    try:
+        text = json.dumps(_Normaliser(schema, setting).visit(schema, "", ()) | {"x-guidance": _SPACING})
+        jsonschema.Draft202012Validator.check_schema(json.loads(text))
+        column_type(text)
+    except jsonschema.SchemaError as error:
+        raise ConfigError(f"{setting} is not a valid JSON Schema: {error.message}.") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"{setting} is not supported: {error}.") from None
+    if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)):
+        raise ConfigError(f"{setting} cannot guide the model: {' '.join(problem.split())[:300].rstrip('.')}.")
+    return text
+
+
+class _Normaliser:
+    def __init__(self, root: dict[str, Any], setting: str) -> None:
+        self._setting, self._nodes = setting, 0
+        self._named = {f"#/{part}/{name}": node for part in _DEFINITIONS for name, node in root.get(part, {}).items()}
+
+    def visit(self, node: Any, path: str, inside: tuple[str, ...]) -> dict[str, Any]:
+        self._nodes += 1
+        if self._nodes > _MAX_NODES:
+            self._refuse(path, "is too large")
+        if not isinstance(node, dict):
+            self._refuse(path, "must be a schema with a type")
+        node = {key: value for key, value in node.items() if key not in (*_DEFINITIONS, "$schema", "$id")}
+        if (name := node.pop("$ref", None)) is not None:
+            if name in (*inside, "#"):
+                self._refuse(path, "is recursive, which a Parquet column cannot be")
+            if name not in self._named:
+                self._refuse(path, f"refers to {name}, which is not in its own $defs")
+            return self.visit(self._named[name] | node, path, (*inside, name))
+        if "anyOf" in node:
+            return node | {"anyOf": [self.visit(option, path, inside) for option in node["anyOf"]]}
+        for keyword in ("oneOf", "allOf", "prefixItems", "patternProperties"):
+            if keyword in node:
+                self._refuse(path, f"uses {keyword}, which has no one column type")
+        kinds = self._kinds(node, path)
+        node["type"] = kinds if len(kinds) > 1 else kinds[0]
+        if "array" in kinds:
+            node["items"] = self.visit(node.get("items"), f"{path}[]", inside)
+        if "object" in kinds and node.get("properties"):
+            fields = node["properties"].items()
+            node["properties"] = {name: self.visit(field, f"{path}.{name}", inside) for name, field in fields}
+            node["additionalProperties"] = False
+        elif "object" in kinds:
+            if not isinstance(node.get("additionalProperties"), dict):
+                self._refuse(path, "is an object without properties")
+            node["additionalProperties"] = self.visit(node["additionalProperties"], f"{path}.*", inside)
+        return node
+
+    def _kinds(self, node: dict[str, Any], path: str) -> list[str]:
+        if "type" in node:  # YAML reads a bare `null` as no value
+            kinds = [kind or "null" for kind in (node["type"] if isinstance(node["type"], list) else [node["type"]])]
+        elif "enum" in node or "const" in node:
+            kinds = sorted({_KINDS.get(type(value), "?") for value in node.get("enum", [node.get("const")])})
+        else:
+            kinds = [kind for kind, key in (("object", "properties"), ("array", "items")) if key in node]
+        if not kinds or not set(kinds) <= {*_SCALARS, "null", "object", "array"}:
+            self._refuse(path, f"needs a type: one of object, array, {', '.join(_SCALARS)}")
+        return kinds
+
+    def _refuse(self, path: str, reason: str) -> NoReturn:
+        place = f" at {path.lstrip('.')}" if path else ""
+        raise ConfigError(f"{self._setting}{place} {reason}.")
+
+
+@lru_cache(64)
+def column_type(schema: str) -> pa.DataType:
+    """For a normalised schema."""
+    return _type_of(json.loads(schema))
+
+
+def _type_of(node: dict[str, Any]) -> pa.DataType:
+    if "anyOf" in node:
+        types = {_type_of(option) for option in node["anyOf"] if option.get("type") != "null"}
+    else:
+        kinds = node["type"] if isinstance(node["type"], list) else [node["type"]]
+        types = {_SCALARS.get(kind) or _nested_type(node, kind) for kind in kinds if kind != "null"}
+    if types == {pa.int64(), pa.float64()}:
+        return pa.float64()
+    if len(types) != 1:
+        raise ValueError(f"a value needs one type besides null, not {' or '.join(sorted(map(str, types))) or 'none'}")
+    return types.pop()
+
+
+def _nested_type(node: dict[str, Any], kind: str) -> pa.DataType:
+    if kind == "array":
+        return pa.list_(_type_of(node["items"]))
+    if node.get("properties"):
+        return pa.struct([(name, _type_of(field)) for name, field in node["properties"].items()])
+    return pa.map_(pa.string(), _type_of(node["additionalProperties"]))
+
+
+def typed_values(schema: str, answers: list[str | None]) -> pa.Array:
+    return pa.array([answer and json.loads(answer) for answer in answers], column_type(schema))
+
+
+def check_answer(schema: str, text: str) -> None:
+    """Raises RowError unless the text is JSON that fits both the schema and its column."""
+    try:
+        problem = next(iter(_validator(schema)(json.loads(text))), None)
+        if problem is None:
+            typed_values(schema, [text])
+            return
+        reason = problem.message
+    except (ValueError, OverflowError, RecursionError, pa.ArrowException) as error:
+        reason = str(error)
+    raise RowError("invalid_answer", f"The answer does not fit the task's schema: {reason[:300]}")
+
+
+@lru_cache(64)
+def _validator(schema: str) -> Callable[[Any], Any]:
+    import jsonschema
+
+    return jsonschema.Draft202012Validator(json.loads(schema)).iter_errors

@@ -32,7 +32,7 @@ def write_input(folder: Path, numbers: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=8000)
+    parser.add_argument("--rows", type=int, default=3000)
     rows = parser.parse_args().rows
     distinct, chooser = round(0.7 * rows), random.Random(0)
     numbers = [*range(distinct), *chooser.choices(range(distinct), k=rows - distinct)]

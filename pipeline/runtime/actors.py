@@ -12,11 +12,13 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import EngineDeadError, MmpipeError
+from pipeline.runtime.tuning import keep_freed_memory, switch_threads_often
 from pipeline.stages.parcels import pack, unpack
 
 
 class _StageActor:
     def __init__(self, build: Callable[[], Any]) -> None:
+        keep_freed_memory()
         self._stage: Any = None
         self._failure: Exception | None = None
         self._warnings: SimpleQueue[logging.LogRecord] = SimpleQueue()
@@ -52,7 +54,9 @@ class _StageActor:
 
 
 class EncoderActor(_StageActor):
-    pass
+    def __init__(self, build: Callable[[], Any]) -> None:
+        super().__init__(build)
+        switch_threads_often()
 
 
 class EngineActor(_StageActor):

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 
 from pipeline import tables
 from pipeline.errors import MmpipeError
+from pipeline.runtime.tuning import keep_freed_memory
 from pipeline.stages.parcels import pack, unpack
 
 # A column to shuffle by, and what to do with each partition.
@@ -56,6 +57,7 @@ def map_blocks(dataset: Dataset, function: Callable[..., Any], *arguments: objec
 
 
 def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa.Table]:
+    keep_freed_memory()
     for value in unpack(block):
         yield pack(function(value))
 

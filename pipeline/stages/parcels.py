@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import RowError
@@ -36,7 +37,10 @@ def pack(value: object) -> pa.Table:
     """One row. Arrays stay outside the pickle, so that the receiver reads them from shared memory."""
     arrays: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
-    buffers = pa.array([array.raw() for array in arrays], pa.large_binary())
+    parts = [np.frombuffer(array.raw(), np.uint8) for array in arrays]
+    offsets = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+    data = np.concatenate([np.empty(0, np.uint8), *parts])  # unlike Arrow's builder, this lets go of the GIL
+    buffers = pa.Array.from_buffers(pa.large_binary(), len(parts), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
     return pa.table(
         {
             "head": pa.array([head], pa.large_binary()),

@@ -35,6 +35,8 @@ from pipeline.state.folder import StateFolder
 
 _ENCODER_CALLS = 10  # parcels inside one encoder: enough to fill its next batch while one runs
 _MAX_ENGINE_CALLS = 256
+# A GPU finishes a parcel in about 15 ms. On CPUs, frequent scheduling would only take time from the model.
+_SCHEDULING_SECONDS = {"gpu": 0.005, "cpu": 0.1}
 _STOP_SECONDS = 20.0
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
 
@@ -95,7 +97,11 @@ def infer(
     try:
         dataset = _dataset(recipe, state, run, cluster, placement, work, ledger)
         # Ray kills the actors as soon as an exception passes through its iterator, so they are stopped first.
-        with before_interrupts(stop), closing(dataflow.results(dataset)) as parcels:
+        with (
+            dataflow.scheduling_every(_SCHEDULING_SECONDS[placement.device]),
+            before_interrupts(stop),
+            closing(dataflow.results(dataset)) as parcels,
+        ):
             for parcel in parcels:
                 parcel.busy = {stage: seconds / workers[stage] for stage, seconds in parcel.busy.items()}
                 try:

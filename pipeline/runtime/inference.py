@@ -33,7 +33,7 @@ from pipeline.stages.parcels import Parcel, pack, unpack
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 
-_ENCODER_CALLS = 10  # parcels inside one encoder: enough to fill its next batch while one runs
+_ENCODER_CALLS = {"gpu": 20, "cpu": 4}  # parcels inside one encoder: enough to fill its next batches while one runs
 _MAX_ENGINE_CALLS = 256
 # A GPU finishes a parcel in about 15 ms. On CPUs, frequent scheduling would only take time from the model.
 _SCHEDULING_SECONDS = {"gpu": 0.005, "cpu": 0.1}
@@ -148,6 +148,7 @@ def _dataset(
 
     # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
     with dataflow.data_context(target_max_block_size=1) as context:
+        context.memory_usage_poll_interval_s = None  # or each task starts a thread to measure itself
         queues = (recipe.job.run.queue_mib or 0) << 20 or 2 * engine_queue * engines.most
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queues)
         watch_queues(context, state.output)
@@ -163,7 +164,7 @@ def _dataset(
     if encoders and spec.max_media:
         encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most, recipe.job.only_embeds)
         options = {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, options)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS[placement.device], options)
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)

@@ -33,10 +33,8 @@ from pipeline.stages.parcels import Parcel, pack, unpack
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 
-_ENCODER_CALLS = {"gpu": 20, "cpu": 4}  # parcels inside one encoder: enough to fill its next batches while one runs
+_ENCODER_CALLS = 10  # parcels inside one encoder: enough to fill its next batch while one runs
 _MAX_ENGINE_CALLS = 256
-# A GPU finishes a parcel in about 15 ms. On CPUs, frequent scheduling would only take time from the model.
-_SCHEDULING_SECONDS = {"gpu": 0.005, "cpu": 0.1}
 _STOP_SECONDS = 20.0
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
 
@@ -97,11 +95,7 @@ def infer(
     try:
         dataset = _dataset(recipe, state, run, cluster, placement, work, ledger)
         # Ray kills the actors as soon as an exception passes through its iterator, so they are stopped first.
-        with (
-            dataflow.scheduling_every(_SCHEDULING_SECONDS[placement.device]),
-            before_interrupts(stop),
-            closing(dataflow.results(dataset)) as parcels,
-        ):
+        with before_interrupts(stop), closing(dataflow.results(dataset)) as parcels:
             for parcel in parcels:
                 parcel.busy = {stage: seconds / workers[stage] for stage, seconds in parcel.busy.items()}
                 try:
@@ -148,7 +142,6 @@ def _dataset(
 
     # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
     with dataflow.data_context(target_max_block_size=1) as context:
-        context.memory_usage_poll_interval_s = None  # or each task starts a thread to measure itself
         queues = (recipe.job.run.queue_mib or 0) << 20 or 2 * engine_queue * engines.most
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queues)
         watch_queues(context, state.output)
@@ -164,7 +157,7 @@ def _dataset(
     if encoders and spec.max_media:
         encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most, recipe.job.only_embeds)
         options = {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS[placement.device], options)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, options)
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)

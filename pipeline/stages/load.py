@@ -15,7 +15,7 @@ from pipeline.stages.parcels import Item, Parcel
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
 
-_PARCEL_PATCHES = 32_768  # up to half of a tower's batch on a GPU, and about 25 MB of pixels
+_PARCEL_PATCHES = 32_768  # half of a tower's batch on a GPU, and about 25 MB of pixels
 _PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
 
 

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from pipeline.records import Prepared
 
 VISUAL = "model.visual."
-_SMALL = 10**7  # such a tower runs a usual batch faster than a busy host can launch its kernels
 NAMES = Names(
     blocks=VISUAL + "blocks",
     attention_norm="norm1",
@@ -45,8 +44,6 @@ class Qwen35Tower(Tower):
             activation=config.get("hidden_act", "gelu_pytorch_tanh"),
             split_rotary=True,
         )
-        if shape.layers * shape.width**2 < _SMALL:
-            self.gpu_batch_tokens *= 2
         patch, frames = config.get("patch_size", 16), config.get("temporal_patch_size", 2)
         self.merge = config.get("spatial_merge_size", 2)
         kernel = weights.take(VISUAL + "patch_embed.proj.weight", shape.width, 3, frames, patch, patch)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,9 +12,6 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from pipeline.records import Prepared
-
-_COPIERS = 4
-_copiers = ThreadPoolExecutor(_COPIERS, "tower-copy")
 
 
 class Tower(ABC):
@@ -44,16 +40,8 @@ class Tower(ABC):
 
 
 def join_bytes(items: Sequence[Prepared], pinned: bool = False) -> torch.Tensor:
-    """Several threads copy, since one takes half as long over a batch's pixels as a GPU does to encode them."""
-    offsets = np.cumsum([0, *(item.data.size for item in items)])
-    joined = torch.empty(int(offsets[-1]), dtype=torch.uint8, pin_memory=pinned)
-    target, step = joined.numpy(), -(-len(items) // _COPIERS)
-
-    def copy(first: int) -> None:
-        parts = [item.data.reshape(-1) for item in items[first : first + step]]
-        np.concatenate(parts, out=target[offsets[first] : offsets[first + len(parts)]], casting="no")
-
-    list(_copiers.map(copy, range(0, len(items), step)))
+    joined = torch.empty(sum(item.data.size for item in items), dtype=torch.uint8, pin_memory=pinned)
+    np.concatenate([item.data.reshape(-1) for item in items], out=joined.numpy(), casting="no")
     return joined
 
 

@@ -12,6 +12,7 @@ demo: .venv/.demo
 	$(BIN)/python jobs/demo.py
 
 test: .venv/.installed
+	$(BIN)/python -m compileall -q pipeline tests
 	$(BIN)/pytest $(ARGS)
 
 quick: .venv/.installed

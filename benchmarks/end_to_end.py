@@ -1,14 +1,11 @@
-"""Whole jobs beside plain offline vLLM: python -m benchmarks.end_to_end [--rows N] [--json]
+"""Whole jobs beside plain offline vLLM and ray.data.llm: python -m benchmarks.end_to_end [--rows N] [--json]
 
-Each side runs in its own process on the same Parquet file, with the same cores, precision, tiling and number of
+Each side runs in its own process on the same Parquet files, with the same cores, precision, tiling and number of
 answer tokens. A side's start-up is its wall time on a one-row job; its rate counts the rest of the time.
 """
 
 import argparse
-import hashlib
-import io
 import json
-import os
 import random
 import subprocess
 import sys
@@ -21,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.photos import jpeg
+from benchmarks.sides import SIDES, Trial
 from pipeline.models import open_family
 from pipeline.models.config import ModelConfig
 
@@ -50,105 +48,65 @@ def workload_rows(name: str, rows: int) -> list[tuple[int, str]]:
 
 
 def write_rows(path: Path, pairs: list[tuple[int, str]]) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     table = {"image": [jpeg(number) for number, _ in pairs], "prompt": [question for _, question in pairs]}
     pq.write_table(pa.table(table), path)
 
 
-def run_mmpipe(settings: argparse.Namespace, folder: Path) -> None:
-    import pipeline
-
-    job = {
-        "model": {"name": settings.model, "max_tiles": settings.max_tiles or None},
-        "engine": {"backend": "vllm", "tensor_parallel": settings.tensor_parallel},
-        "tasks": {"answer": {"max_tokens": settings.max_tokens}},
-    }
-    summary = pipeline.run(job, input=folder / "in", output=folder / "mmpipe")
-    if summary.rows_failed:
-        raise SystemExit(f"{summary.rows_failed} rows failed")
-    rows = pq.read_table(folder / "mmpipe").to_pylist()
-    save_answers(folder / "mmpipe.json", [(row["answer"], row["answer_info"]["completion_tokens"]) for row in rows])
-
-
-def run_vllm(settings: argparse.Namespace, folder: Path) -> None:
-    """As an expert would: one batch, prefix caching, media ids, a short context, and no tower profiling on a CPU."""
-    import torch
-    from PIL import Image
-    from vllm import LLM, SamplingParams
-
-    family = open_family(ModelConfig(settings.model, max_tiles=settings.max_tiles or None))
-    device = "gpu" if torch.cuda.is_available() else "cpu"
-    on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "skip_mm_profiling": True}
-    engine = LLM(
-        settings.model,
-        dtype=family.resolve_dtype(device),
-        tensor_parallel_size=settings.tensor_parallel,
-        max_model_len=settings.peer_context,
-        enable_prefix_caching=True,
-        limit_mm_per_prompt={"image": 1},
-        mm_processor_kwargs=dict(family.processor_kwargs),
-        **(on_cpu if device == "cpu" else {}),
-    )
-    tokenizer = engine.get_tokenizer()
-    template = (family.checkpoint.read_json("chat_template.json") or {}).get("chat_template")
-    prompts = []
-    for row in pq.read_table(folder / "in").to_pylist():
-        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["prompt"]}]}
-        prompts.append(
-            {
-                "prompt": tokenizer.apply_chat_template(
-                    [turn], chat_template=template, tokenize=False, add_generation_prompt=True
-                ),
-                "multi_modal_data": {"image": Image.open(io.BytesIO(row["image"]))},
-                "multi_modal_uuids": {"image": hashlib.sha256(row["image"]).hexdigest()},
-            }
-        )
-    results = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=settings.max_tokens), use_tqdm=False)
-    outputs = [result.outputs[0] for result in results]
-    save_answers(folder / "vllm.json", [(output.text.strip(), len(output.token_ids)) for output in outputs])
-
-
-SIDES = {"mmpipe": run_mmpipe, "vllm": run_vllm}
-
-
-def save_answers(path: Path, answers: list[tuple[str, int]]) -> None:
-    path.write_text(json.dumps(answers))
-
-
-def timed(side: str, folder: Path) -> float:
-    from pipeline.runtime.cluster import vllm_build
-
-    command = [sys.executable, "-m", "benchmarks.end_to_end", *sys.argv[1:], "--side", side, "--folder", str(folder)]
-    on_cpu = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
-    environment = (on_cpu if side == "vllm" and vllm_build() == "cpu" else {}) | dict(os.environ)
+def timed(side: str, folder: Path, cached_images: int) -> dict[str, Any]:
+    command = [sys.executable, "-m", "benchmarks.end_to_end", *sys.argv[1:], "--one", side, folder, str(cached_images)]
     started = time.perf_counter()
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    result = subprocess.run(command, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
     if result.returncode:
-        raise SystemExit(f"{side} failed:\n{result.stdout[-2000:]}{result.stderr[-4000:]}")
-    return time.perf_counter() - started
+        raise SystemExit(f"{side} failed:\n{result.stdout[-3000:]}{result.stderr[-5000:]}")
+    return {"seconds": seconds, "answers": json.loads((folder / "answers.json").read_text())}
 
 
-def measure(name: str, rows: int, folder: Path, startup: dict[str, float]) -> dict[str, Any]:
-    folder.mkdir()
-    pairs = workload_rows(name, rows)
-    if name == "nightly":  # last night's run is not timed; the peer has no memory of it
-        old = rows - rows // 10
-        write_rows(folder / "in/0.parquet", pairs[:old])
-        timed("mmpipe", folder)
-        pairs = pairs[old:]
-    write_rows(folder / "in/1.parquet", pairs)
-    seconds = {side: timed(side, folder) for side in SIDES}
-    answers = {side: json.loads((folder / f"{side}.json").read_text()) for side in SIDES}
-    rates = {side: (rows - 1) / (seconds[side] - startup[side]) for side in SIDES}
-    return {
-        "workload": name,
-        "seconds": seconds,
-        "rows_per_second": rates,
-        "rate_ratio": rates["mmpipe"] / rates["vllm"],
-        "wall_ratio": seconds["vllm"] / seconds["mmpipe"],
-        "answer_tokens": {side: sum(tokens for _, tokens in answers[side]) for side in SIDES},
-        "equal_answers": sum(ours == theirs for ours, theirs in zip(*answers.values(), strict=True)),
-    }
+class Benchmark:
+    def __init__(self, settings: argparse.Namespace, scratch: Path) -> None:
+        self.settings, self.scratch = settings, scratch
+        self.runs: dict[str, dict[str, Any]] = {}
+        self.startup = {}
+        for side in ["mmpipe", *settings.peers]:
+            write_rows(scratch / side / "in/0.parquet", [(10**6, QUESTIONS[0])])
+            if side == "mmpipe":  # no side pays for reading the libraries from disk
+                write_rows(scratch / "warm-up/in/0.parquet", [(10**6, QUESTIONS[0])])
+                timed(side, scratch / "warm-up", 0)
+            self.startup[side] = timed(side, scratch / side, 0)["seconds"]
+
+    def run(self, name: str) -> dict[str, Any]:
+        if name in self.runs:
+            return self.runs[name]
+        rows = self.settings.rows
+        pairs, new = workload_rows(name, rows), rows // 10
+        images = len({number for number, _ in pairs})
+        cached = 0 if self.settings.default_caches else max(1, images // 10)
+        if name == "nightly":  # a peer has no memory of last night, so it takes as long again
+            last_night = self.run("distinct")
+            write_rows(self.scratch / "distinct/in/1.parquet", [(rows + row, QUESTIONS[0]) for row in range(new)])
+            return last_night | {"mmpipe": timed("mmpipe", self.scratch / "distinct", cached)}
+        write_rows(self.scratch / name / "in/0.parquet", pairs[:-new])
+        write_rows(self.scratch / name / "in/1.parquet", pairs[-new:])
+        sides = [side for side in self.startup if side != "vllm_by_hand" or images < rows]
+        self.runs[name] = {side: timed(side, self.scratch / name, cached) for side in sides}
+        return self.runs[name]
+
+    def measure(self, name: str) -> dict[str, Any]:
+        runs = self.run(name)
+        rates = {side: (self.settings.rows - 1) / (run["seconds"] - self.startup[side]) for side, run in runs.items()}
+        return {
+            side: {
+                "seconds": round(run["seconds"], 1),
+                "startup_seconds": round(self.startup[side], 1),
+                "rows_per_second": round(rates[side], 3),
+                "rate_ratio": round(rates["mmpipe"] / rates[side], 2),
+                "wall_ratio": round(run["seconds"] / runs["mmpipe"]["seconds"], 2),
+                "answer_tokens": sum(tokens for _, tokens in run["answers"]),
+                "equal_answers": sum(a == b for a, b in zip(run["answers"], runs["mmpipe"]["answers"], strict=True)),
+            }
+            for side, run in runs.items()
+        }
 
 
 def main() -> None:
@@ -156,35 +114,29 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--peers", nargs="+", choices=list(SIDES)[1:], default=list(SIDES)[1:])
+    parser.add_argument("--default-caches", action="store_true", help="otherwise each holds a tenth of the images")
     parser.add_argument("--max-tiles", type=int, default=1, help="0 leaves the model's own sizing")
     parser.add_argument("--max-tokens", type=int, default=16)
     parser.add_argument("--tensor-parallel", type=int, default=1)
-    parser.add_argument("--peer-context", type=int, default=512, help="vLLM's max_model_len")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     settings = parser.parse_args()
-    if settings.side:
-        SIDES[settings.side](settings, settings.folder)
+    if settings.one:
+        side, folder, cached = settings.one
+        sizes = settings.max_tiles or None, settings.max_tokens, settings.tensor_parallel, int(cached)
+        Path(folder, "answers.json").write_text(json.dumps(SIDES[side](Trial(Path(folder), settings.model, *sizes))))
         return
 
     open_family(ModelConfig(settings.model)).checkpoint.folder()  # no side pays for the download
+    line = "{seconds:6.0f} s, {startup_seconds:3.0f} of them start-up, {rows_per_second:7.2f} rows/s; mmpipe has "
+    line += "{rate_ratio:.2f}x the rate, {wall_ratio:.2f}x by wall time; {equal_answers} answers equal"
     with tempfile.TemporaryDirectory() as scratch:
-        write_rows(Path(scratch, "in/0.parquet"), [(10**6, QUESTIONS[0])])
-        startup = {side: timed(side, Path(scratch)) for side in SIDES}
-        results = [measure(name, settings.rows, Path(scratch, name), startup) for name in settings.workloads]
-    if settings.json:
-        print(json.dumps({"rows": settings.rows, "startup_seconds": startup, "workloads": results}))
-        return
-    print("Start-up: " + ", ".join(f"{side} {seconds:.0f} s" for side, seconds in startup.items()))
-    for result in results:
-        sides = ", ".join(
-            f"{side} {result['rows_per_second'][side]:.2f} rows/s in {result['seconds'][side]:.0f} s" for side in SIDES
-        )
-        print(
-            f"{result['workload']:10} {sides}: {result['rate_ratio']:.2f}x the rate, {result['wall_ratio']:.2f}x "
-            f"by wall time, {result['equal_answers']} of {settings.rows} answers equal"
-        )
+        benchmark = Benchmark(settings, Path(scratch))
+        for name in settings.workloads:
+            for side, result in benchmark.measure(name).items():
+                record = json.dumps({"workload": name, "side": side} | result)
+                print(record if settings.json else f"{name:10}{side:13}{line.format_map(result)}", flush=True)
 
 
 if __name__ == "__main__":

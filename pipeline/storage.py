@@ -30,9 +30,9 @@ FIRST_DELAY = 0.5  # seconds, doubled at each attempt
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _ALIASES = {"s3a": "s3", "s3n": "s3"}
 _PACKAGES = {
-    "s3": "'mmpipe[s3]'",
-    **dict.fromkeys(("gs", "gcs"), "'mmpipe[gcs]'"),
-    **dict.fromkeys(("az", "abfs", "abfss"), "'mmpipe[azure]'"),
+    "s3": "s3fs",
+    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
     "hf": "huggingface-hub",
 }
 _USERINFO = re.compile(r"(?<=://)[^/\s@:\[]*:(?!\d+[/?])[^\s@]*@|(?:(?<=http://)|(?<=https://))[^/\s@]+@")

@@ -17,7 +17,7 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
         import soundfile
         import soxr
     except ImportError:
-        raise ConfigError("The input holds audio, which needs: pip install 'mmpipe[audio]'.") from None
+        raise ConfigError("The input holds audio, which needs: pip install soundfile soxr.") from None
 
     class Stream(soundfile.SoundFile):
         def seekable(self) -> bool:

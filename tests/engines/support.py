@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import re
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 
 import cloudpickle
@@ -116,8 +117,12 @@ def split_answers(host, family, cases):
 
 def engine_processes(pid):
     """vLLM's engine cores and workers under a process."""
-    children = psutil.Process(pid).children(recursive=True)
-    return [child for child in children if re.search("VLLM::|spawn_main", " ".join(child.cmdline()))]
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if re.search("VLLM::|spawn_main", " ".join(child.cmdline())):
+                found.append(child)
+    return found
 
 
 class Host:

@@ -4,6 +4,7 @@ import io
 import json
 import re
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +17,10 @@ pytestmark = [pytest.mark.ray, pytest.mark.weights]
 
 PHOTOS = {"cat": data.chelsea, "coffee": data.coffee, "rocket": data.rocket}
 WORDS = {"cat": ("cat",), "coffee": ("coffee", "cup", "espresso"), "rocket": ("rocket", "launch", "tower")}
+SCHEMA = {
+    "properties": {"subject": {"enum": list(PHOTOS)}, "count": {"type": "integer", "minimum": 0, "maximum": 9}},
+    "required": ["subject", "count"],
+}
 
 
 def saved(name, format):
@@ -44,6 +49,7 @@ def test_every_copy_gets_its_own_photos_answer(tmp_path, settings, engine, mode)
         "tasks": {
             "caption": {"prompt": "Describe this photo in one short sentence.", "max_tokens": 20},
             "cat": {"prompt": "Is there a cat in this photo?", "choices": ["Yes", "No"]},
+            "scene": {"prompt": "What is in this photo, and how many? Answer in JSON.", "schema": SCHEMA},
         },
     }
 
@@ -53,9 +59,13 @@ def test_every_copy_gets_its_own_photos_answer(tmp_path, settings, engine, mode)
     summary = json.loads(result.stdout)
     assert (summary["engine"], summary["encoder_mode"], summary["rows_failed"]) == (engine, mode, 0)
     assert summary["media_encoded"] == summary["media_unique"] == 3
-    assert summary["requests_generated"] == summary["requests_unique"] == 6
+    assert summary["requests_generated"] == summary["requests_unique"] == 9
     for row in read_output(tmp_path / "out"):
         used = set(re.findall(r"[a-z]+", row["caption"].lower()))
         named = [name for name, words in WORDS.items() if used.intersection(words)]
         assert named == [row["name"]], row["caption"]
         assert row["cat"] == ("Yes" if row["name"] == "cat" else "No")
+    labels = duckdb.read_parquet(str(tmp_path / "out/*.parquet"))
+    assert str(labels.project("scene").types[0]) == "STRUCT(subject VARCHAR, count BIGINT)"
+    assert labels.filter("scene.subject = 'cat' and scene.count < 10").project("name").fetchall() == [("cat",)] * 2
+    assert labels.filter("cat_info.probabilities['Yes'] > 0.5").project("name").fetchall() == [("cat",)] * 2

@@ -70,7 +70,7 @@ def test_a_long_clip_is_refused():
 def test_a_missing_decoder_names_the_extra(monkeypatch):
     data = clip()
     monkeypatch.setitem(sys.modules, "soxr", None)
-    with pytest.raises(ConfigError, match=r"mmpipe\[audio\]"):
+    with pytest.raises(ConfigError, match="pip install soundfile"):
         identify(data, DEFAULTS)
 
 

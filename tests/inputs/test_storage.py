@@ -190,8 +190,8 @@ def test_passing_faults_are_retried_and_lasting_ones_fail_the_shard(monkeypatch)
 @pytest.mark.parametrize(
     ("uri", "hint"),
     [
-        ("gs://b/a", r"mmpipe\[gcs\]"),
-        ("az://b/a", r"mmpipe\[azure\]"),
+        ("gs://b/a", "pip install gcsfs"),
+        ("az://b/a", "pip install adlfs"),
         ("s4://b/a", "not a known"),
         ("s3://key:hunter2@b/a", "AWS_ACCESS_KEY_ID"),
     ],

@@ -15,4 +15,5 @@ class Whereabouts(StandIn):
         self.role = ray.get_runtime_context().get_node_labels().get(ROLE_LABEL, "none")
 
     async def generate(self, prompt, sampling):
+        await super().generate(prompt, sampling)
         return Completion(self.role, (0,), "stop", len(prompt.token_ids))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray.job_submission import JobSubmissionClient
 from ray.util.state import list_nodes
 
@@ -52,13 +53,15 @@ class RayCluster:
 
     def metrics(self):
         """Ours, by name and queue."""
-        with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=30) as response:
+        url = f"http://127.0.0.1:{self.metrics_port}/metrics"
+        request = urllib.request.Request(url, headers=get_auth_headers_if_auth_enabled({}))
+        with urllib.request.urlopen(request, timeout=30) as response:
             families = text_string_to_metric_families(response.read().decode())
         samples = (sample for family in families if family.name.startswith("ray_mmpipe_") for sample in family.samples)
         return {sample.name.removeprefix("ray_mmpipe_") + _queue(sample): sample for sample in samples}
 
     def _nodes(self):
-        return len(list_nodes(self.url, filters=[("state", "=", "ALIVE")]))
+        return sum(node.state == "ALIVE" for node in list_nodes(self.url))
 
 
 def _queue(sample):

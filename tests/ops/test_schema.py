@@ -1,14 +1,17 @@
 """The job file's JSON Schema, against the loader."""
 
 import json
+from functools import reduce
 
 import pytest
 import yaml
 from jsonschema import Draft7Validator
 
 from pipeline.errors import ConfigError
+from pipeline.job import Job
 from pipeline.jobfile import load_job
 from pipeline.jobschema import job_schema
+from pipeline.tasks.config import HiddenStatesConfig
 from tests.ops.support import ROOT
 
 SCHEMA = job_schema()
@@ -29,7 +32,10 @@ def settings(schema=SCHEMA, path=()):
 
 
 def with_value(tree, path, value):
-    return tree | {path[0]: with_value(tree.get(path[0], {}), path[1:], value)} if path else value
+    if not path:
+        return value
+    least = {"prompt": "Is it?", "answer": "Yes"} if path[0] == "examples" else {}
+    return tree | {path[0]: with_value(tree.get(path[0], least), path[1:], value)}
 
 
 def test_the_shipped_schema_is_current():
@@ -48,7 +54,8 @@ def test_it_agrees_with_the_loader_on_every_key(monkeypatch):
         record = getattr(load_job(LEAST), name)
         for part in record.values() if isinstance(record, dict) else [record]:
             monkeypatch.setattr(type(part), "__post_init__", lambda _: None, raising=False)
-    monkeypatch.setattr(type(load_job(LEAST)), "__post_init__", lambda _: None)
+    for kind in (Job, HiddenStatesConfig):
+        monkeypatch.setattr(kind, "__post_init__", lambda _: None)
     assert {("tasks", "name", "choices"), ("output", "state")} < dict(settings()).keys()
     disagreements = []
     for path, schema in settings():
@@ -67,4 +74,8 @@ def test_it_agrees_with_the_loader_on_every_key(monkeypatch):
 def test_its_defaults_are_the_loaders():
     least = LEAST | {"tasks": {"name": {}}}
     defaults = [(path, schema["default"]) for path, schema in settings() if "default" in schema]
-    assert defaults and all(load_job(with_value(least, *default)) == load_job(least) for default in defaults)
+    assert defaults
+    for path, value in defaults:
+        without = with_value(least, path, None)
+        del reduce(dict.get, path[:-1], without)[path[-1]]
+        assert load_job(with_value(least, path, value)) == load_job(without), path

@@ -18,7 +18,7 @@ BACKEND = "tests.support.stand_in:StandIn"
 
 
 def fingerprint(embedding):
-    return [round(float(value), 5) for value in embedding[0, :6]]
+    return [round(float(value), 5) for value in embedding[0].ravel()[:6]]
 
 
 def fail_as_a_full_disk(_):

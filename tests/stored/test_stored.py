@@ -1,0 +1,52 @@
+"""What a release stored must open in every later one. Each folder here is a job's files, and never changes."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from pipeline.report import write_report
+from pipeline.state.folder import FORMAT_VERSION
+from pipeline.status import read_status
+from tests.support.jobs import read_output, write_shard
+from tests.support.local import run_locally
+
+WRITTEN = 1_700_000_000  # the inputs' time, which git does not keep
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path, monkeypatch):
+    """The published rows, with the sample's copy as the working directory."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "job"))
+    for path in Path("in").iterdir():
+        os.utime(path, (WRITTEN, WRITTEN))
+    assert json.loads(Path("out/_state/format.json").read_text()) == {"version": request.param}
+    return read_output("out")
+
+
+def test_it_opens_and_a_rerun_has_nothing_to_do(stored):
+    status = read_status("out", 0, "so-far")
+    assert (status.state, status.rows_answered, status.errors) == ("finished", 4, {"undecodable": 1})
+    assert pq.read_table("so-far").equals(pq.read_table("out"))
+    assert stored[0]["row_id"] in Path(write_report("out")).read_text()
+    assert pipeline.run("job.yaml").seconds["start"] == 0
+    assert read_output("out") == stored
+
+
+@pytest.mark.parametrize("lost", ["*.parquet", "_state/[im]*"], ids=["its files", "its index"])
+def test_its_answers_rebuild_the_output(stored, lost):
+    for path in list(Path("out").glob(lost)):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    summary, rows = run_locally("job.yaml")
+    assert (summary.requests_generated, rows) == (0, stored)
+
+
+def test_a_new_night_pays_only_for_its_new_picture(stored):
+    write_shard(Path("in/c.parquet"), [1, 9], title=["one", "nine"])
+    summary, rows = run_locally("job.yaml")
+    assert rows[5]["caption"] == stored[0]["caption"]
+    assert summary.requests_generated == 7 + 2  # its tasks, and the copy's own two samples

@@ -33,7 +33,8 @@ BF16 = TOLERANCES["bfloat16"]  # vLLM's linear attention has no other dtype on a
 
 class TestQwen:
     @pytest.fixture(scope="class")
-    def served(self, host, tmp_path_factory):
+    @classmethod
+    def served(cls, host, tmp_path_factory):
         folder = tmp_path_factory.mktemp("qwen")
         family = tiny_family("qwen3_5", folder / "model", "bfloat16")
         options = {"all": {}, "linear": {"targets": ("in_proj_qkv", "in_proj_z", "out_proj"), "rank": 24}}
@@ -85,7 +86,8 @@ def test_an_adapter_that_vllm_would_ignore_is_refused(host, tmp_path):
 
 
 def test_qwen_with_experts(host, tmp_path):
-    family = tiny_family("qwen3_5", tmp_path, "bfloat16", moe=True)
+    # Every expert is weighed in, or bfloat16's rounding would choose others on other CPUs.
+    family = tiny_family("qwen3_5", tmp_path, "bfloat16", moe=True, text={"num_experts_per_tok": 4})
     host.start(family, SPEC)
     ours, stock = split_answers(host, family, usual_cases()), answer_cases(in_float32(family), STOCK, usual_cases())
     assert_agree(ours, stock, BF16)

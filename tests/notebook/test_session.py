@@ -60,11 +60,13 @@ def oracle(cheap_model):
 
 class TestOnCpus:
     @pytest.fixture(scope="class")
-    def folder(self, tmp_path_factory):
+    @classmethod
+    def folder(cls, tmp_path_factory):
         return tmp_path_factory.mktemp("session")
 
     @pytest.fixture(scope="class")
-    def session(self, folder, cheap_model):
+    @classmethod
+    def session(cls, folder, cheap_model):
         ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 28)
         try:
             with pipeline.Session({"engine": stand_in_job(folder, "")["engine"]}, model=cheap_model) as session:
@@ -146,7 +148,8 @@ class TestOnCpus:
 
 class TestOnAPretendedGpu:
     @pytest.fixture(scope="class", autouse=True)
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=1 << 28)
         yield
         ray.shutdown()

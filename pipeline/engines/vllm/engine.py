@@ -52,6 +52,9 @@ class VllmEngine(Engine):
     async def start(self) -> None:
         self.llm = await asyncio.to_thread(self._launch.run)
         try:
+            if self.spec.device == "cpu" and self.spec.config.ranks[1] > 1:
+                # A later stage makes its input buffers during the warm-up, which the CPU build skips in eager mode.
+                await self.llm.collective_rpc("execute_dummy_batch")
             for name in self.spec.adapters:
                 await self._load_adapter(name)
         except BaseException:

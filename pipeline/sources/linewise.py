@@ -12,6 +12,7 @@ from pipeline.sources.base import Reader, Record
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 _MOST_COUNTED_PIECES = 32
+_SAMPLE_ROWS = 16
 
 
 class LineReader(Reader):
@@ -59,7 +60,10 @@ class LineReader(Reader):
             if not self.can_jump(lines):
                 return self._split_by_count(sum(1 for _ in self.cut(lines)))
             pieces = [{"start": 0, "rows": 0, "offset": lines.offset, "line": lines.number, "size": 0}]
+            size = storage.describe(self.uri).size
             for row, _ in enumerate(self.cut(lines), 1):
+                if row == _SAMPLE_ROWS and size <= base.SHARD_BYTES and row * size < lines.offset * base.SHARD_ROWS / 8:
+                    return []  # by its first rows, it is far from needing a split
                 piece = pieces[-1]
                 piece.update(rows=row - piece["start"], size=lines.offset - piece["offset"])
                 if piece["rows"] >= base.SHARD_ROWS or piece["size"] >= base.SHARD_BYTES:

@@ -3,8 +3,10 @@
 import bisect
 import functools
 import mmap
+import threading
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -158,10 +160,10 @@ class ParquetReader(Reader):
         source = pq.ParquetFile(
             pa.BufferReader(mapped), metadata=self._file.metadata, pre_buffer=False, page_checksum_verification=True
         )
-        for batch in source.iter_batches(count, [group], columns, use_threads=False):
-            mapped.madvise(mmap.MADV_DONTNEED)
-            pa.default_memory_pool().release_unused()
-            yield batch
+        with _unmapping(mapped):
+            for batch in source.iter_batches(count, [group], columns, use_threads=False):
+                pa.default_memory_pool().release_unused()
+                yield batch
 
     def _rows(self, batch: pa.RecordBatch, first: int, rows: Sequence[int]) -> Iterator[Record]:
         batch, errors = _without_bad_text(self._add_partitions(batch))
@@ -175,6 +177,22 @@ class ParquetReader(Reader):
             if name not in self._file.schema_arrow.names:
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
         return batch
+
+
+@contextmanager
+def _unmapping(mapped: mmap.mmap) -> Iterator[None]:
+    """Hands the file's pages back as they are read, even in the middle of one call."""
+
+    def sweep() -> None:
+        while not ended.wait(0.02):
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+    ended = threading.Event()
+    threading.Thread(target=sweep, name="mmpipe-unmap", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def _without_bad_text(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, dict[int, RowError]]:

@@ -52,7 +52,7 @@ class TaskConfig:
 
     def __post_init__(self) -> None:
         require(self.max_tokens >= 1, "A task's max_tokens must be 1 or more.")
-        require(self.temperature >= 0, "A task's temperature must be 0 or more.")
+        require(0 <= self.temperature <= 2, "A task's temperature must be from 0 to 2.")  # vLLM's range
         require(0 < self.top_p <= 1, "A task's top_p must be above 0 and at most 1.")
         require(self.top_k >= 0, "A task's top_k must be 0 (no limit) or more.")
         require(1 <= self.n <= 1000, "A task's n must be from 1 to 1000.")

@@ -38,7 +38,7 @@ def test_nights_of_a_growing_input(tmp_path, job, oracle, monkeypatch):
     spoil_unnoticed(tmp_path / "in/a.parquet")
 
     with monkeypatch.context() as patch:
-        patch.setattr(flow.cluster, "connected", None)  # a run with nothing to do never joins Ray
+        patch.setattr(flow.Host, "join", None)  # a run with nothing to do never joins Ray
         idle = pipeline.run(job)
     assert (idle.rows, idle.media_unique, idle.requests_generated, idle.engine) == (4, 3, 0, None)
 

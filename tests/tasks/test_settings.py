@@ -26,6 +26,7 @@ def holding(field):
         ({"choices": ["a", "a"]}, "must all differ"),
         ({"choices": ["a", "b"], "schema": {"type": "string"}}, "both choices and schema"),
         ({"n": 2}, "temperature above 0"),
+        ({"temperature": 2.5}, "from 0 to 2"),
         ({"n": 2, "temperature": 1, "choices": ["a", "b"]}, "n must be 1"),
         ({"embedding": True}, "takes no prompt"),
         ({"thinking": True}, "has no such switch"),

@@ -117,7 +117,7 @@ def test_even_random_weights_keep_to_a_schema(tmp_path, family):
     write_shard(tmp_path / "in/a.parquet", NUMBERS)
     fields = {"kind": {"enum": ["cat", "dog"]}, "legs": {"type": "integer", "minimum": 0, "maximum": 9}}
     task = {"prompt": "What?", "schema": {"properties": fields, "required": list(fields)}}
-    tasks = {"greedy": task, "sampled": task | {"temperature": 5, "n": 4}}
+    tasks = {"greedy": task, "sampled": task | {"temperature": 2, "n": 4}}
     job = stand_in_job(tmp_path, write_checkpoint(family, tmp_path / "model"), tasks=tasks, engine={})
     summary, rows = run_locally(job, {"model.trust_remote_code": True})
     values = [value for row in rows for value in (row["greedy"], *row["sampled"])]

@@ -42,7 +42,7 @@ def test_choices_and_examples_match(session, job):
 
 
 def test_even_random_weights_keep_to_a_schema(session, job):
-    rows = list(on_both(session, job, {"greedy": SCHEMA, "sampled": SCHEMA | {"temperature": 5, "n": 4}}))
+    rows = list(on_both(session, job, {"greedy": SCHEMA, "sampled": SCHEMA | {"temperature": 2, "n": 4}}))
     assert all(ours["greedy"] == theirs["greedy"] for ours, theirs in rows)
     values = [value for ours, _ in rows for value in ours["sampled"]]
     assert all(value["kind"] in ("cat", "dog") and 0 <= value["legs"] <= 9 for value in values)

@@ -4,7 +4,7 @@ UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 # Passed to pytest, as in: make test ARGS=tests/flow
 ARGS ?=
 
-.PHONY: install demo test quick lint
+.PHONY: install demo test test-all quick lint
 
 install: .venv/.installed
 
@@ -13,10 +13,13 @@ demo: .venv/.demo
 
 test: .venv/.installed
 	$(BIN)/python -m compileall -q pipeline tests
+	$(BIN)/pytest -m "not long" $(ARGS)
+
+test-all: .venv/.installed
 	$(BIN)/pytest $(ARGS)
 
 quick: .venv/.installed
-	$(BIN)/pytest -m "not ray and not vllm and not weights and not s3" $(ARGS)
+	$(BIN)/pytest -m "not ray and not vllm and not weights and not s3 and not kubernetes" $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -43,3 +43,32 @@ def cheap_model(tmp_path_factory):
     from tests.support.checkpoints import write_checkpoint
 
     return write_checkpoint("smolvlm", tmp_path_factory.mktemp("cheap"), cheap=True, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def oracle(cheap_model):
+    from tests.support.jobs import Oracle
+
+    return Oracle(cheap_model)
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    from tests.support.s3 import s3_server
+
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(seaweedfs):
+    return seaweedfs.with_new_bucket()
+
+
+@pytest.fixture(scope="module")
+def store(server):
+    """The module's bucket, with its credentials in the environment."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        yield server

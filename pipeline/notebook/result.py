@@ -75,8 +75,8 @@ def _render(snapshot: Snapshot, summary: Summary) -> str:
             index := snapshot.read_index(shard.indexed.scan_id, ["place", "media"])
         ):
             for settled in snapshot.settled([shard]):
-                media = (RowMedia.of(shard, scanned) for scanned in index[:wanted].to_pylist())
-                rows += zip(_readable(snapshot, settled.rows[:wanted]).to_pylist(), media, strict=False)
+                found = (RowMedia.of(shard, scanned) for scanned in index[:wanted].to_pylist())
+                rows += zip(_readable(snapshot, settled.rows[:wanted]).to_pylist(), found, strict=False)
     keys = {info.key for _, media in rows for info in media.infos[:_PICTURES_A_ROW]}
     thumbnails = make_thumbnails(snapshot, [media for _, media in rows], keys)
     marks = ["representative", "copies"] if "dedupe" in snapshot.manifest.settings else []

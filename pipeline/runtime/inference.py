@@ -143,7 +143,8 @@ def _dataset(
     # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
     with dataflow.data_context(target_max_block_size=1) as context:
         queues = (recipe.job.run.queue_mib or 0) << 20 or 2 * engine_queue * engines.most
-        context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queues)
+        soft = queues * 3 // 4  # Ray lets the tasks that are running finish past its limit
+        context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=soft)
         watch_queues(context, state.output)
         dataset = dataflow.from_values([(shard, part.uri) for shard, part in work])
 

@@ -109,7 +109,7 @@ class Prompter:
         """`kinds` lists the row's media, and `own` is the conversation that the row holds, as JSON."""
         if self._prompt:
             content = [*({"type": kind} for kind in kinds), self._prompt.part(columns)]
-            messages = [{"role": "user", "content": content}]
+            messages: list[Message] = [{"role": "user", "content": content}]
         elif own:
             messages = json.loads(own)
         else:

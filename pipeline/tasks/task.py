@@ -68,7 +68,7 @@ class Task:
     @property
     def settings(self) -> dict[str, Any]:
         """As the manifest stores them. The output's columns follow from these alone."""
-        values = asdict(self.config) | {"lora": self.adapter, "schema": self.schema}
+        values: dict[str, Any] = asdict(self.config) | {"lora": self.adapter, "schema": self.schema}
         for example, media in zip(values["examples"] or (), self.examples, strict=True):
             example["media"] = [info.key for info, _ in media]
         values["reasoning"] = True if self.generates and self.family.thought else None

@@ -1,6 +1,7 @@
 """The command's paths that never reach Ray."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -84,3 +85,8 @@ def test_state_from_a_newer_release_is_refused(tmp_path, job_file, capsys):
 def test_the_shipped_job_files_load(request):
     files = list((request.config.rootpath / "conf").glob("*.yaml"))
     assert files and all(load_job(file).model for file in files)
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(job_file):
+    command = [sys.executable, "-m", "pipeline", "peek", job_file, "--prompt", "{{ '\\u00e9' }}"]
+    assert b"\\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

@@ -65,6 +65,7 @@ def job(tmp_path):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_split_and_stock_vllm_agree_on_a_jobs_rows(job):
     comparison = compare(replace(job, engine=EngineConfig("vllm")), rows=3)
     record = json.loads(json.dumps(comparison.as_record()))

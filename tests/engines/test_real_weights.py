@@ -84,6 +84,7 @@ def test_the_split_path_agrees_with_plain_vllm(host, runs, prompts, tmp_path):
     check(ours, [Traced(*fields) for fields in pickle.loads(exchange.read_bytes())])
 
 
+@pytest.mark.long
 def test_the_transformers_engine_agrees_with_plain_transformers(runs, prompts):
     engine = open_engine(runs[1][0], spec_for("transformers"))
     asyncio.run(engine.start())

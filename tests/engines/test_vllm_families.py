@@ -78,6 +78,7 @@ class TestQwen:
         assert not any(judge(ours[number], peft[1], BF16).agrees for number in (0, 2))
 
 
+@pytest.mark.long
 def test_an_adapter_that_vllm_would_ignore_is_refused(host, tmp_path):
     family = tiny_family("qwen3_5", tmp_path / "model", "bfloat16")
     adapter = rename_adapter(write_adapter(tmp_path / "model", tmp_path / "adapter"), "language_model.", "")
@@ -85,6 +86,7 @@ def test_an_adapter_that_vllm_would_ignore_is_refused(host, tmp_path):
         host.start(family, replace(SPEC, adapters={"text": str(adapter)}))
 
 
+@pytest.mark.long
 def test_qwen_with_experts(host, tmp_path):
     # Every expert is weighed in, or bfloat16's rounding would choose others on other CPUs.
     family = tiny_family("qwen3_5", tmp_path, "bfloat16", moe=True, text={"num_experts_per_tok": 4})

@@ -131,7 +131,7 @@ def test_two_engines_start_together_and_leave_nothing(llama, one_rank):
     wait_for(lambda: not any(map(alive, processes)), 20)
 
 
-@pytest.mark.parametrize("setting", ["tensor_parallel", "pipeline_parallel"])
+@pytest.mark.parametrize("setting", ["tensor_parallel", pytest.param("pipeline_parallel", marks=pytest.mark.long)])
 def test_two_ranks_give_the_one_rank_answers_and_die_with_their_actor(actor, llama, one_rank, setting):
     (family, prompts), ((expected, _), _, whole, _) = llama, one_rank
     engine, pid = actor()
@@ -151,6 +151,7 @@ def test_two_ranks_give_the_one_rank_answers_and_die_with_their_actor(actor, lla
     kill_and_expect_no_orphans(pid, count=3)
 
 
+@pytest.mark.long
 def test_an_actor_killed_while_its_engine_starts_leaves_no_orphan(actor, llama):
     engine, pid = actor()
     engine.start.remote(llama[0], SPEC)
@@ -170,7 +171,7 @@ def groups():
     return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
-@pytest.mark.parametrize("ending", ["failure", "kill"])
+@pytest.mark.parametrize("ending", [pytest.param("failure", marks=pytest.mark.long), "kill"])
 def test_an_engine_that_spans_nodes_removes_its_placement_group(actor, llama, ending):
     """The CPU build has no Ray executor, so this start gets as far as being refused by it."""
     engine, pid = actor()

@@ -46,6 +46,7 @@ def test_images_and_clips_reach_their_places(host, tmp_path):
         assert gap(answers[0], [prompts[0].media[place] for place in order]) > 0.02
 
 
+@pytest.mark.long
 def test_the_real_plugin_model_loads_its_checkpoint_and_lacks_only_kernels(tmp_path):
     family = tiny_family("inkling", tmp_path, "bfloat16")
     family.name = "unchecked"  # or it is refused before it starts

@@ -21,7 +21,7 @@ from tests.engines.support import (
     usual_cases,
 )
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.long]
 
 
 def serve(host, source, folder, *recipe):

@@ -42,6 +42,7 @@ def stock_answers(host, family, cases):
         ("llama4", "float32", {"max_tiles": 2}, "<|image|>"),
     ],
 )
+@pytest.mark.long
 def test_size_settings_hold_and_text_stays_text(host, tmp_path, name, dtype, settings, marker):
     family = tiny_family(name, tmp_path, dtype, settings)
     small, thin = photo("chelsea", (40, 30)), photo("coffee", (2000, 5))

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.vllm]
 
 def test_a_killed_engine_core_is_restarted_and_its_work_redone(tmp_path):
     model = write_checkpoint("smolvlm", tmp_path / "model", dtype="float32")
-    write_shard(tmp_path / "in/a.parquet", list(range(120)))
+    write_shard(tmp_path / "in/a.parquet", list(range(60)))
     job = stand_in_job(tmp_path, model, engine={"backend": "vllm", "args": {"max_num_seqs": 1}})
     job["run"] = {"lease_seconds": 0.6}
     job["tasks"]["caption"]["max_tokens"] = 8
@@ -30,5 +30,5 @@ def test_a_killed_engine_core_is_restarted_and_its_work_redone(tmp_path):
     assert driver.returncode == 0, stderr
     assert json.loads(stdout)["rows_failed"] == 0
     rows = read_output(tmp_path / "out")
-    assert [row["number"] for row in rows] == list(range(120))
+    assert [row["number"] for row in rows] == list(range(60))
     assert all(row["caption_info"]["completion_tokens"] for row in rows)

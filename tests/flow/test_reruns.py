@@ -11,11 +11,23 @@ import pytest
 import pipeline
 from pipeline import flow
 from pipeline.prune import prune
+from pipeline.runtime import dataflow
 from pipeline.status import read_status
 from tests.support.jobs import picture, read_output, write_shard
+from tests.support.local import LocalHost
 from tests.support.stand_in import requests_seen
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
+
+
+@pytest.fixture(autouse=True, params=["in process", pytest.param("on Ray Data", marks=pytest.mark.long)])
+def host(request, monkeypatch):
+    if request.param == "on Ray Data":
+        yield
+        return
+    monkeypatch.setattr(flow, "Host", LocalHost)
+    with dataflow.in_process():
+        yield
 
 
 def stamps(folder):

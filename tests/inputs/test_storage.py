@@ -16,13 +16,7 @@ from pipeline.errors import ConfigError, MmpipeError, ShardError
 from pipeline.sources import discover
 from pipeline.stages.scan import scan_shard
 from tests.inputs.helpers import Read, jsonl, key, make_job, parquet, png, tar, write
-from tests.support.s3 import ACCESS_KEY, SECRET_KEY, s3_server
-
-
-@pytest.fixture(scope="module")
-def server():
-    with s3_server() as server:
-        yield server
+from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
 
 @pytest.fixture

@@ -9,16 +9,9 @@ from pipeline.errors import ConfigError, MmpipeError
 from pipeline.models.checkpoint import Checkpoint
 from tests.models.support import IMAGE, load, says
 from tests.support.checkpoints import write_adapter
-from tests.support.s3 import s3_server
 
 pytestmark = pytest.mark.s3
 TOWER_FILE = "model-00001-of-00003.safetensors"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with s3_server() as server:
-        yield server
 
 
 @pytest.fixture

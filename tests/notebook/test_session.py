@@ -16,7 +16,7 @@ from PIL import Image
 
 import pipeline
 from tests.ops.engine import BACKEND
-from tests.support.jobs import Oracle, picture, pixels, read_output, stand_in_job, wait_for, write_shard
+from tests.support.jobs import picture, pixels, read_output, stand_in_job, wait_for, write_shard
 from tests.support.stand_in import requests_seen
 
 pytestmark = pytest.mark.ray
@@ -51,11 +51,6 @@ KINDS = {
     "ray bytes": lambda _: ray.data.from_arrow(pa.table({"image": list(map(picture, NUMBERS))})),
     "ray arrays": lambda _: ray.data.from_items([{"image": pixels(number)} for number in NUMBERS]),
 }
-
-
-@pytest.fixture(scope="module")
-def oracle(cheap_model):
-    return Oracle(cheap_model)
 
 
 class TestOnCpus:
@@ -165,7 +160,7 @@ class TestOnAPretendedGpu:
 
     def assert_freed(self, tmp_path):
         wait_for(lambda: ray.available_resources().get("GPU") == 1, 30)
-        wait_for(lambda: not any(psutil.pid_exists(int(log.name)) for log in (tmp_path / "seen").iterdir()), 30)
+        wait_for(lambda: not any(psutil.pid_exists(int(log.stem)) for log in (tmp_path / "seen").iterdir()), 30)
 
     def test_closing_frees_it(self, session, tmp_path):
         session.close()

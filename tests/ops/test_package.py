@@ -28,7 +28,7 @@ def test_the_wheel_holds_the_whole_package_and_its_metadata(wheel):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_runs_the_main_job(request, tmp_path, cheap_model, source):
     if source == "git":
         repository = copy_checkout(tmp_path / "repository")

@@ -18,18 +18,10 @@ from tests.ops.ray_cluster import RayCluster
 from tests.ops.support import NIGHTLY, groups_of, job_spec, program, rendered, run, variables_of
 from tests.support.chaos import read_rows
 from tests.support.jobs import Oracle, picture, save_job, stand_in_job, wait_for
-from tests.support.s3 import SECRET_KEY, s3_server
+from tests.support.s3 import SECRET_KEY
 from tests.support.stand_in import requests_seen
 
 pytestmark = [pytest.mark.ray, pytest.mark.s3]
-
-
-@pytest.fixture(scope="module")
-def store():
-    with s3_server() as server, pytest.MonkeyPatch.context() as patch:
-        for name, value in server.env.items():
-            patch.setenv(name, value)
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +95,7 @@ def test_a_job_is_submitted_watched_stopped_and_resumed(cluster, checkout, job, 
     assert sum(oracle.matches(row["caption"], row["number"]) for row in rows if not row["error"]) == 360
 
 
+@pytest.mark.long
 def test_a_job_is_refused_until_the_workers_have_what_it_needs(cluster, checkout, job, tmp_path):
     path = save_job(tmp_path, job | {"engine": {"backend": "vllm"}})
 

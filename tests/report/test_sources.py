@@ -11,7 +11,6 @@ import pytest
 from pipeline import storage
 from pipeline.report import export_batch, write_report
 from tests.support.jobs import picture
-from tests.support.s3 import s3_server
 
 
 def folder(path):
@@ -46,18 +45,15 @@ def test_pictures_are_read_again(tmp_path, begin, write, pictures):
 
 
 @pytest.mark.s3
-def test_an_output_in_a_bucket(tmp_path, begin, monkeypatch):
+def test_an_output_in_a_bucket(tmp_path, begin, store):
     for name in "ab":
         request = {"custom_id": name, "body": {"messages": [{"role": "user", "content": name}]}}
         (tmp_path / f"in/{name}.jsonl").write_text(json.dumps(request))
     job = begin(tasks={"reply": {}}).index().answer(lambda *_: {"text": "From afar."}).finish()
-    with s3_server() as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        uri = storage.join(server.uri, "out")
-        for path in filter(lambda path: path.is_file(), job.folder.rglob("*")):
-            storage.write_bytes(storage.join(uri, str(path.relative_to(job.folder))), path.read_bytes())
-        assert write_report(uri) == f"{uri}/_report.html"
-        assert storage.read_bytes(f"{uri}/_report.html").count(b"From afar.") == 2
-        lines = storage.read_bytes(export_batch(uri, f"{uri}.jsonl")["file"]).splitlines()
+    uri = storage.join(store.uri, "out")
+    for path in filter(lambda path: path.is_file(), job.folder.rglob("*")):
+        storage.write_bytes(storage.join(uri, str(path.relative_to(job.folder))), path.read_bytes())
+    assert write_report(uri) == f"{uri}/_report.html"
+    assert storage.read_bytes(f"{uri}/_report.html").count(b"From afar.") == 2
+    lines = storage.read_bytes(export_batch(uri, f"{uri}.jsonl")["file"]).splitlines()
     assert [json.loads(line)["custom_id"] for line in lines] == ["a", "b"]

@@ -9,7 +9,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import botocore.config
@@ -40,6 +41,11 @@ class S3Server:
             aws_secret_access_key=SECRET_KEY,
             config=botocore.config.Config(retries={"total_max_attempts": 1}, signature_version="s3v4", proxies={}),
         )
+
+    def with_new_bucket(self):
+        bucket = f"{BUCKET}-{uuid.uuid4().hex[:8]}"
+        self.client().create_bucket(Bucket=bucket)
+        return replace(self, bucket=bucket)
 
     def pause(self):
         """Requests hang until `resume`."""
@@ -77,7 +83,7 @@ def s3_server():
             "master.telemetry": "false",
             "master.peers": "none",  # skips the election
             "master.volumeSizeLimitMB": 256,
-            "volume.max": 64,
+            "volume.max": 128,
             "volume.minFreeSpace": "100MiB",
             "filer.localSocket": f"{folder}/filer.sock",
             "s3.localSocket": f"{folder}/s3.sock",

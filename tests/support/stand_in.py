@@ -1,13 +1,14 @@
 """An engine for injecting faults and reaching scale. Its answer repeats what it was given.
 
-engine.args: `log` (a folder with one line for each request), `delay` (seconds a request), `capacity`,
-`load_seconds`, `disk_full`, and `kill_on`, `hang_on` and `refuse_on` (text in the prompt).
+engine.args: `log` (a folder with a file for each engine and a line for each request), `delay` (seconds a
+request), `capacity`, `load_seconds`, `disk_full`, and `kill_on`, `hang_on` and `refuse_on` (text in the prompt).
 """
 
 import asyncio
 import errno
 import json
 import os
+import uuid
 from pathlib import Path
 
 from pipeline.engines import Engine
@@ -38,7 +39,7 @@ class StandIn(Engine):
         self.log = None
         if "log" in self.args:
             Path(self.args["log"]).mkdir(parents=True, exist_ok=True)
-            self.log = Path(self.args["log"], str(os.getpid())).open("a", buffering=1)  # noqa: SIM115
+            self.log = Path(self.args["log"], f"{os.getpid()}.{uuid.uuid4().hex}").open("a", buffering=1)  # noqa: SIM115
 
     async def generate(self, prompt, sampling):
         text = self.family.decode([token for token in prompt.token_ids if token != SLOT])

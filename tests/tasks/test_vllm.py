@@ -49,6 +49,7 @@ def test_even_random_weights_keep_to_a_schema(session, job):
     assert len(values) == 12 and len({value["legs"] for value in values}) > 1
 
 
+@pytest.mark.long
 def test_the_last_layers_hidden_states_match(session, job):
     marker = {"at": "marker", "marker": "<fake_token_around_image>"}
     taps = {"last": {}, "all": {"at": "all"}, "marked": marker}

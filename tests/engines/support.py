@@ -96,9 +96,12 @@ def assert_agree(ours, stock, tolerance):
     return verdicts
 
 
-def assert_swaps_show(ours, stock, tolerance):
-    """The control for `usual_cases`: equal prompts with another picture must fail the same comparison."""
-    for first, second in ((0, 1), (1, 0), (2, 3)):
+def assert_swaps_show(ours, stock, tolerance, order=True):
+    """The control for `usual_cases`: equal prompts with another picture must fail the same comparison.
+
+    So must the same pictures in another order, where rounding is small enough to let that show.
+    """
+    for first, second in [(0, 1), (1, 0)] + [(2, 3)] * order:
         assert ours[first].prompt_ids == stock[second].prompt_ids
         assert not judge(ours[first], stock[second], tolerance).agrees
 

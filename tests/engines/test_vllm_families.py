@@ -93,7 +93,7 @@ def test_qwen_with_experts(host, tmp_path):
     host.start(family, SPEC)
     ours, stock = split_answers(host, family, usual_cases()), answer_cases(in_float32(family), STOCK, usual_cases())
     assert_agree(ours, stock, BF16)
-    assert_swaps_show(ours, stock, BF16)
+    assert_swaps_show(ours, stock, BF16, order=False)
 
 
 def test_llama4_with_temperature_tuning_in_a_short_context(host, tmp_path):

@@ -36,7 +36,7 @@ def compare(host, family, rounded, tolerance):
     ours = split_answers(host, family, usual_cases())
     stock = answer_cases(rounded, spec_for("transformers"), usual_cases())
     assert_agree(ours, stock, tolerance)
-    assert_swaps_show(ours, stock, tolerance)
+    assert_swaps_show(ours, stock, tolerance, order=False)
 
 
 def test_int8_qwen_with_layers_ignored_by_their_stored_names(host, tmp_path):

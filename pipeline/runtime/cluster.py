@@ -4,12 +4,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import wraps
 from importlib import metadata
 from typing import Any, Literal
 
 import ray
-from ray.exceptions import GetTimeoutError, RayTaskError
+from ray.exceptions import GetTimeoutError, NodeDiedError, RayTaskError, TaskUnschedulableError, WorkerCrashedError
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from pipeline import storage
@@ -18,6 +19,7 @@ from pipeline.runtime.nodes import FOR_ENCODERS, FOR_ENGINES, declared_groups
 from pipeline.runtime.placement import Cluster, Placement
 
 _UNLIMITED_NODES = 1000
+_PROBES = 5
 
 
 @contextmanager
@@ -51,6 +53,20 @@ def wait_for_worker(seconds: float) -> None:
             raise MmpipeError(f"No node with a CPU joined within run.gpu_wait_seconds ({seconds:g} s).") from None
 
 
+def _again_if_a_node_dies(probe: Callable[..., Any]) -> Callable[..., Any]:
+    """A dead node is listed as alive for some seconds, and a task that is pinned to it fails once Ray knows."""
+
+    @wraps(probe)
+    def patient(*arguments: object) -> Any:
+        for _ in range(_PROBES - 1):
+            with suppress(TaskUnschedulableError, NodeDiedError, WorkerCrashedError):
+                return probe(*arguments)
+        return probe(*arguments)
+
+    return patient
+
+
+@_again_if_a_node_dies
 def beside_engines(function: Callable[[], Any]) -> Any:
     """Call it on a GPU node, else on a worker: the head may have other packages."""
     node = max(
@@ -79,6 +95,7 @@ def inspect_cluster() -> Cluster:
     )
 
 
+@_again_if_a_node_dies
 def require_shared(folders: dict[str, str]) -> None:
     """Every node must see our local folders, given by setting. Each holds a file by now."""
     nodes = _live_nodes()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.chaos import Chaos, two_nodes
+from tests.support.chaos import Chaos, add_worker, two_nodes
 
 pytestmark = [pytest.mark.ray, pytest.mark.s3]
 
@@ -24,3 +24,11 @@ def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, place):
         chaos.round(seed, f"{store.uri}/{seed}", store)
     else:
         chaos.round(seed, str(tmp_path / "out"))
+
+
+@pytest.mark.long
+def test_a_run_starts_while_a_dead_node_is_still_listed(chaos, tmp_path):
+    [node] = chaos.cluster.worker_nodes
+    add_worker(chaos.cluster)
+    chaos.cluster.remove_node(node, allow_graceful=False)
+    assert len(chaos.finish(str(tmp_path / "out"))) == 720

@@ -1,6 +1,6 @@
 """Runs a job on a two-node Ray cluster while killing its parts at seeded moments.
 
-A longer run than the tests make: python -m tests.support.chaos --rounds 4
+A longer run than the tests make: python -m tests.support.chaos --rounds 10
 """
 
 import argparse
@@ -8,6 +8,7 @@ import io
 import json
 import os
 import random
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -23,7 +24,6 @@ from pipeline import output, storage
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import live_holder
 from tests.support.jobs import run_command, save_job, stand_in_job, start_command, wait_for, write_shard
-from tests.support.stand_in import requests_seen
 
 SHARDS = 12
 FAULTS = ("driver", "encoder", "engine", "node")
@@ -60,7 +60,7 @@ class Chaos:
             write_shard(folder / f"in/{shard}.parquet", list(range(40 * shard, 40 * shard + 60)))
         job = stand_in_job(folder, model, run={"lease_seconds": 0.6, "partition_rows": 400})
         self.job = save_job(folder, job)
-        self.kills = Counter()
+        self.kills, self.tickets = Counter(), folder / "tickets"
         self.reference = self.finish(str(folder / "undisturbed"))
 
     def options(self):
@@ -77,6 +77,7 @@ class Chaos:
         self.random, self.uri, self.store = random.Random(seed), uri, store
         faults = [*FAULTS, *(["store"] if store else [])]
         self.random.shuffle(faults)
+        self.tickets.mkdir()  # the engine answers only what is let through, so the job outlasts the faults
         self.start()
         try:
             for fault in [*faults, "writer"]:
@@ -91,6 +92,7 @@ class Chaos:
         finally:
             self.driver.kill()
             self.driver.communicate()
+            shutil.rmtree(self.tickets, ignore_errors=True)
         for row, expected in zip(self.finish(uri), self.reference, strict=True):
             answer, wanted = json.loads(row["caption"]), json.loads(expected["caption"])
             # A picture's embedding rounds differently in a different batch.
@@ -98,7 +100,7 @@ class Chaos:
             assert row | {"caption": None} == expected | {"caption": None}
 
     def start(self):
-        slow = ("--set", "engine.args.delay=0.4", "--set", "engine.args.capacity=16")
+        slow = ("--set", f"engine.args.tickets={self.tickets}", "--set", "engine.args.flush_seconds=0.5")
         self.driver = start_command("run", self.job, "--output", self.uri, *slow, **self.options())
 
     def wait(self, condition):
@@ -109,8 +111,10 @@ class Chaos:
         return wait_for(while_driver_lives)
 
     def let_it_work(self):
-        target = len(requests_seen(self.folder / "seen")) + self.random.randint(1, 40)
-        self.wait(lambda: len(requests_seen(self.folder / "seen")) >= target)
+        for ticket in range(self.random.randint(1, 60)):
+            (self.tickets / str(ticket)).touch()
+        self.wait(lambda: not any(self.tickets.iterdir()))
+        time.sleep(self.random.uniform(0, 1))
 
     def workers(self, words):
         found = []
@@ -162,8 +166,18 @@ class Chaos:
         self.kills["store"] += 1
 
     def kill_writer(self):
-        self.wait(lambda: (live_holder(StateFolder(self.uri)) or {}).get("progress", "").startswith("assemble"))
-        self.kill("writer", self.wait(lambda: self.workers("_apply_step")))
+        def writers():
+            assembling = (live_holder(StateFolder(self.uri)) or {}).get("progress", "").startswith("assemble")
+            return assembling and self.workers("_apply_step")
+
+        self.tickets.rmdir()
+        while (found := wait_for(lambda: writers() or self.driver.poll() is not None)) is True:
+            _, stderr = self.driver.communicate()
+            assert self.driver.returncode == 0, stderr
+            # It ended before a writer was caught, so it gets its files to write again.
+            storage.remove([storage.join(self.uri, name) for name in output.list_files(self.uri)[0]])
+            self.start()
+        self.kill("writer", found)
 
 
 def main():
@@ -172,7 +186,7 @@ def main():
     from tests.support.s3 import s3_server
 
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--seed", type=int, default=100)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, s3_server() as store:

@@ -1,7 +1,8 @@
 """An engine for injecting faults and reaching scale. Its answer repeats what it was given.
 
-engine.args: `log` (a folder with a file for each engine and a line for each request), `delay` (seconds a
-request), `capacity`, `load_seconds`, `disk_full`, and `kill_on`, `hang_on` and `refuse_on` (text in the prompt).
+engine.args: `log` (a folder with a file for each engine and a line for each request), `delay` (seconds a request),
+`tickets` (a folder), `capacity`, `load_seconds`, `flush_seconds`, `disk_full`, and `kill_on`, `hang_on` and `refuse_on`
+(text in the prompt).
 """
 
 import asyncio
@@ -9,11 +10,13 @@ import errno
 import json
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from pipeline.engines import Engine
 from pipeline.errors import RowError
 from pipeline.records import SLOT, Completion
+from pipeline.stages import generate
 
 BACKEND = "tests.support.stand_in:StandIn"
 
@@ -26,6 +29,14 @@ def fail_as_a_full_disk(_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+async def take_a_ticket(folder):
+    """Each file there lets one request through. With no folder, all pass."""
+    with suppress(FileNotFoundError):
+        while not (ticket := next(folder.iterdir(), None)):
+            await asyncio.sleep(0.1)
+        ticket.unlink()
+
+
 class StandIn(Engine):
     @classmethod
     def capacity(cls, spec):
@@ -36,6 +47,8 @@ class StandIn(Engine):
         await asyncio.sleep(self.args.get("load_seconds", 0))
         if self.args.get("disk_full"):
             os.fsync = fail_as_a_full_disk
+        if "flush_seconds" in self.args:
+            generate._FLUSH_SECONDS = self.args["flush_seconds"]
         self.log = None
         if "log" in self.args:
             Path(self.args["log"]).mkdir(parents=True, exist_ok=True)
@@ -45,6 +58,8 @@ class StandIn(Engine):
         text = self.family.decode([token for token in prompt.token_ids if token != SLOT])
         if "delay" in self.args:
             await asyncio.sleep(self.args["delay"])
+        if "tickets" in self.args:
+            await take_a_ticket(Path(self.args["tickets"]))
         if self.args.get("kill_on", "\0") in text:
             os._exit(1)
         if self.args.get("hang_on", "\0") in text:

@@ -104,6 +104,7 @@ def test_llama4_with_temperature_tuning_in_a_short_context(host, tmp_path):
     assert_swaps_show(ours, stock, 0.02)
 
 
+@pytest.mark.long
 def test_kimi_on_both_engines_matches_stock_vllm(host, tmp_path):
     family, cases = tiny_family("kimi_vl", tmp_path), usual_cases()
     host.start(family, SPEC)

@@ -9,7 +9,7 @@ from tests.engines.support import engine_processes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, save_job, stand_in_job, start_command, wait_for, write_shard
 
-pytestmark = [pytest.mark.ray, pytest.mark.vllm]
+pytestmark = [pytest.mark.ray, pytest.mark.vllm, pytest.mark.long]
 
 
 def test_a_killed_engine_core_is_restarted_and_its_work_redone(tmp_path):

@@ -34,7 +34,8 @@ def two_nodes():
     """The head has no CPUs, so the worker node runs every task."""
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "object_store_memory": 1 << 28})
+    head = {"num_cpus": 0, "object_store_memory": 1 << 28, "_system_config": {"health_check_period_ms": 1000}}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         add_worker(cluster)
         yield cluster
@@ -100,6 +101,7 @@ class Chaos:
             assert row | {"caption": None} == expected | {"caption": None}
 
     def start(self):
+        self.has_worked = False
         slow = ("--set", f"engine.args.tickets={self.tickets}", "--set", "engine.args.flush_seconds=0.5")
         self.driver = start_command("run", self.job, "--output", self.uri, *slow, **self.options())
 
@@ -111,6 +113,7 @@ class Chaos:
         return wait_for(while_driver_lives)
 
     def let_it_work(self):
+        self.has_worked = True
         for ticket in range(self.random.randint(1, 60)):
             (self.tickets / str(ticket)).touch()
         self.wait(lambda: not any(self.tickets.iterdir()))
@@ -126,6 +129,7 @@ class Chaos:
         return found
 
     def kill(self, kind, processes):
+        assert processes
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -145,9 +149,10 @@ class Chaos:
         self.kill("engine", self.wait(lambda: self.workers("EngineActor")))
 
     def kill_encoder(self):
-        if self.workers("EngineActor"):  # it may have done all its work by now: catch a new one
+        if self.has_worked:  # it may have done all its work by now: catch a new one
             self.kill_driver()
-        self.kill("encoder", self.wait(lambda: self.workers("EncoderActor)).submit")))
+        self.wait(lambda: self.workers("EncoderActor") and not self.workers("EncoderActor)).__init__"))
+        self.kill("encoder", self.workers("EncoderActor"))
 
     def kill_node(self):
         self.let_it_work()

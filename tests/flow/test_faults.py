@@ -47,6 +47,7 @@ def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, local_ray)
     wait_for(lambda: not ours(), 30)
 
 
+@pytest.mark.long
 def test_a_slow_engine_holds_the_encoder_back(tmp_path, job, local_ray):
     # 600 embeddings of 2 MiB each would not fit in this cluster's object store.
     wide = {"hidden_size": 8192, "num_hidden_layers": 0, "vocab_size": 512}

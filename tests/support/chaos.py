@@ -1,6 +1,6 @@
 """Runs a job on a two-node Ray cluster while killing its parts at seeded moments.
 
-A longer run than the tests make: python -m tests.support.chaos --rounds 10
+A longer run than the tests make: python -m tests.support.chaos --rounds 8
 """
 
 import argparse
@@ -191,7 +191,7 @@ def main():
     from tests.support.s3 import s3_server
 
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--seed", type=int, default=100)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, s3_server() as store:

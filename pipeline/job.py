@@ -39,6 +39,10 @@ class EncoderConfig:
         require(self.batch_tokens is None or self.batch_tokens > 0, "encoder.batch_tokens must be above 0.")
         require(self.cache_mib >= 0, "encoder.cache_mib must be 0 or more.")
 
+    def cards(self, encoders: int) -> int:
+        """The GPUs that this many encoders take when no engine shares them."""
+        return -(-encoders // int(1 / (self.gpu_memory or 1)))
+
 
 @dataclass(frozen=True)
 class RunConfig:

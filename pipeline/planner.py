@@ -81,9 +81,10 @@ class Planner:
 
     @property
     def needs_marks(self) -> bool:
+        if not self.recipe.job.marks_copies:
+            return False
         version = self._version()
-        marked = (entry.indexed and entry.indexed.marked_with == version for entry in self.entries)
-        return self.recipe.job.marks_copies and not all(marked)
+        return not all(entry.indexed and entry.indexed.marked_with == version for entry in self.entries)
 
     def mark(self) -> None:
         """Find the clusters of copies afresh, over the whole input."""

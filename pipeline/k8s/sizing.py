@@ -34,7 +34,7 @@ def gpu_groups(job: Job, node_gpus: int) -> list[GpuGroup]:
     size = max(sizes, key=lambda size: (size % job.engine.ranks[0] == 0, size))  # tensor ranks talk the most
     engines = GpuGroup("engine", _most(job.engine.replicas) * ranks // size, size)
     encoders = _most(job.encoder.replicas)
-    encoder_group = GpuGroup("encoder", -(-encoders // int(1 / (job.encoder.gpu_memory or 1))), 1)
+    encoder_group = GpuGroup("encoder", job.encoder.cards(encoders), 1)
     if job.only_embeds:
         groups = [encoder_group]
     elif job.encoder.mode == "engine":

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from pipeline import output, storage
 from pipeline.report.thumbnails import RowMedia, make_thumbnails
+from pipeline.schemas import MARKS
 from pipeline.status import Snapshot
 from pipeline.tasks.columns import as_text, is_feature
 
@@ -79,7 +80,7 @@ def _render(snapshot: Snapshot, summary: Summary) -> str:
                 rows += zip(_readable(snapshot, settled.rows[:wanted]).to_pylist(), found, strict=False)
     keys = {info.key for _, media in rows for info in media.infos[:_PICTURES_A_ROW]}
     thumbnails = make_thumbnails(snapshot, [media for _, media in rows], keys)
-    marks = ["representative", "copies"] if "dedupe" in snapshot.manifest.settings else []
+    marks = MARKS.names if "dedupe" in snapshot.manifest.settings else []
     lines = [_row("th", ["", "row_id", *map(_text, [*marks, *snapshot.tasks])])]
     for row, media in rows:
         pictures = [thumbnails.pictures.get(info.key) for info in media.infos[:_PICTURES_A_ROW]]

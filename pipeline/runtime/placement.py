@@ -64,7 +64,7 @@ def _encoders_alone(job: Job, cluster: Cluster) -> Placement:
     reasons = "the job asks only for embeddings", "only the tower runs"
     if not (cluster.gpus or share):
         return Placement(NO_ENGINE, "cpu", encoders, encoders, *reasons)
-    if (needed := -(-encoders.least // int(1 / (share or 1)))) > cluster.gpus:
+    if (needed := job.encoder.cards(encoders.least)) > cluster.gpus:
         raise ConfigError(
             f"The encoders need {needed} GPU(s) and the cluster has {cluster.gpus}: lower encoder.replicas."
         )
@@ -129,7 +129,7 @@ def _on_gpus(job: Job, cluster: Cluster, backend: str, mode: str) -> Placement:
             "lower engine.replicas or the parallelism."
         )
     encoders = replace(_pool(job.encoder.replicas), gpus=job.encoder.gpu_memory or 1, memory=job.encoder.gpu_memory)
-    encoder_cards = -(-encoders.least // int(1 / encoders.gpus))
+    encoder_cards = job.encoder.cards(encoders.least)
     fits_apart = needed + encoder_cards <= total
     spare = total % ranks >= encoder_cards or total >= _ENGINES_PER_ENCODER * ranks
 

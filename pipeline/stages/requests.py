@@ -95,7 +95,7 @@ class _TaskRequests:
         media_tokens = sum(self._media_tokens(item["kind"], item["width"], item["height"]) for item in media)
         length = len(tokens) - len(media) + media_tokens
         room = self._context - length
-        least = max(map(len, task.choices)) if task.choices else len(task.lead) + 1
+        least = task.answer_room
         if room < least:
             raise RowError(
                 "prompt_too_long",

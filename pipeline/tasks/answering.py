@@ -88,8 +88,7 @@ async def _think(
     assert thought and thought.markers
     opening, closing = thought.markers
     tokens = prompt.token_ids + (() if thought.is_open(prompt.token_ids) else (opening,))
-    answer_room = max(map(len, task.choices)) if task.choices else len(task.lead) + 1
-    room = sampling.max_tokens - (len(tokens) - len(prompt.token_ids)) - len(thought.bridge) - answer_room
+    room = sampling.max_tokens - (len(tokens) - len(prompt.token_ids)) - len(thought.bridge) - task.answer_room
     thinking = replace(sampling, max_tokens=max(1, room), stop=(), stop_token=closing)
     completion = await engine.generate(replace(prompt, token_ids=tokens), thinking)
     _count(completion, result)

@@ -62,6 +62,11 @@ class Task:
         return [info for example in self.examples for info, _ in example]
 
     @property
+    def answer_room(self) -> int:
+        """The fewest tokens that must be left for an answer."""
+        return max(map(len, self.choices)) if self.choices else len(self.lead) + 1
+
+    @property
     def generates(self) -> bool:
         return not (self.config.embedding or self.tap)
 

@@ -7,12 +7,14 @@ answer tokens. A side's start-up is its wall time on a one-row job; its rate cou
 import argparse
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,9 +32,10 @@ QUESTIONS = (
     "Explain at length what is happening in this photo.",
 )
 WORKLOADS = ("distinct", "repeats", "questions", "nightly")
+Pairs = list[tuple[int, str]]
 
 
-def workload_rows(name: str, rows: int) -> list[tuple[int, str]]:
+def workload_rows(name: str, rows: int) -> Pairs:
     """A picture's number and a question for each row, shuffled."""
     chooser = random.Random(0)
     if name == "repeats":
@@ -47,50 +50,56 @@ def workload_rows(name: str, rows: int) -> list[tuple[int, str]]:
     return pairs
 
 
-def write_rows(path: Path, pairs: list[tuple[int, str]]) -> None:
+def write_rows(path: Path, pairs: Pairs) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     table = {"image": [jpeg(number) for number, _ in pairs], "prompt": [question for _, question in pairs]}
     pq.write_table(pa.table(table), path)
 
 
-def timed(side: str, folder: Path, cached_images: int) -> dict[str, Any]:
-    command = [sys.executable, "-m", "benchmarks.end_to_end", *sys.argv[1:], "--one", side, folder, str(cached_images)]
-    started = time.perf_counter()
-    result = subprocess.run(command, capture_output=True, text=True)
-    seconds = time.perf_counter() - started
-    if result.returncode:
-        raise SystemExit(f"{side} failed:\n{result.stdout[-3000:]}{result.stderr[-5000:]}")
-    return {"seconds": seconds, "answers": json.loads((folder / "answers.json").read_text())}
-
-
 class Benchmark:
+    """Each finished run is recorded in the scratch folder, and not run again."""
+
     def __init__(self, settings: argparse.Namespace, scratch: Path) -> None:
-        self.settings, self.scratch = settings, scratch
-        self.runs: dict[str, dict[str, Any]] = {}
-        self.startup = {}
-        for side in ["mmpipe", *settings.peers]:
-            write_rows(scratch / side / "in/0.parquet", [(10**6, QUESTIONS[0])])
-            if side == "mmpipe":  # no side pays for reading the libraries from disk
-                write_rows(scratch / "warm-up/in/0.parquet", [(10**6, QUESTIONS[0])])
-                timed(side, scratch / "warm-up", 0)
-            self.startup[side] = timed(side, scratch / side, 0)["seconds"]
+        self.settings = settings
+        sizes = settings.model, settings.rows, settings.max_tiles, settings.max_tokens, settings.tensor_parallel
+        self.scratch = scratch / quote(" ".join(map(str, sizes)), safe="")
+        self.sides = ["mmpipe", *settings.peers]
+        one_row = [[(10**6, QUESTIONS[0])]]
+        self.timed("mmpipe", "warm-up", one_row, 0)  # no side pays for reading the libraries from disk
+        self.startup = {side: self.timed(side, "start-up", one_row, 0)["seconds"] for side in self.sides}
+
+    def timed(self, side: str, name: str, shards: list[Pairs], cached: int, after: str = "") -> dict[str, Any]:
+        """Run a side on these shards, added to the input and output of the run that `after` names."""
+        folder = self.scratch / f"{name}-{side}-{cached}"
+        record = folder / "run.json"
+        if not record.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            if after:
+                earlier = self.scratch / f"{after}-{side}-{cached}"
+                shutil.copytree(earlier, folder, ignore=shutil.ignore_patterns(record.name))
+            for number, pairs in enumerate(shards):
+                write_rows(folder / f"in/{name}-{number}.parquet", pairs)
+            command = [sys.executable, "-m", "benchmarks.end_to_end", *sys.argv[1:], "--one", side, folder, str(cached)]
+            started = time.perf_counter()
+            result = subprocess.run(command, capture_output=True, text=True)
+            seconds = time.perf_counter() - started
+            (folder / "log.txt").write_text(result.stdout + result.stderr)
+            if result.returncode:
+                raise SystemExit(f"{side} failed:\n{result.stdout[-3000:]}{result.stderr[-5000:]}")
+            answers = json.loads((folder / "answers.json").read_text())
+            record.write_text(json.dumps({"seconds": seconds, "answers": answers}))
+        return json.loads(record.read_text())
 
     def run(self, name: str) -> dict[str, Any]:
-        if name in self.runs:
-            return self.runs[name]
         rows = self.settings.rows
         pairs, new = workload_rows(name, rows), rows // 10
         images = len({number for number, _ in pairs})
         cached = 0 if self.settings.default_caches else max(1, images // 10)
         if name == "nightly":  # a peer has no memory of last night, so it takes as long again
-            last_night = self.run("distinct")
-            write_rows(self.scratch / "distinct/in/1.parquet", [(rows + row, QUESTIONS[0]) for row in range(new)])
-            return last_night | {"mmpipe": timed("mmpipe", self.scratch / "distinct", cached)}
-        write_rows(self.scratch / name / "in/0.parquet", pairs[:-new])
-        write_rows(self.scratch / name / "in/1.parquet", pairs[-new:])
-        sides = [side for side in self.startup if side != "vllm_by_hand" or images < rows]
-        self.runs[name] = {side: timed(side, self.scratch / name, cached) for side in sides}
-        return self.runs[name]
+            last_night, tonight = self.run("distinct"), [[(rows + row, QUESTIONS[0]) for row in range(new)]]
+            return last_night | {"mmpipe": self.timed("mmpipe", name, tonight, cached, after="distinct")}
+        sides = [side for side in self.sides if side != "vllm_by_hand" or images < rows]
+        return {side: self.timed(side, name, [pairs[:-new], pairs[-new:]], cached) for side in sides}
 
     def measure(self, name: str) -> dict[str, Any]:
         runs = self.run(name)
@@ -119,6 +128,7 @@ def main() -> None:
     parser.add_argument("--max-tiles", type=int, default=1, help="0 leaves the model's own sizing")
     parser.add_argument("--max-tokens", type=int, default=16)
     parser.add_argument("--tensor-parallel", type=int, default=1)
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, so that a stopped benchmark can go on")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     settings = parser.parse_args()
@@ -132,7 +142,7 @@ def main() -> None:
     line = "{seconds:6.0f} s, {startup_seconds:3.0f} of them start-up, {rows_per_second:7.2f} rows/s; mmpipe has "
     line += "{rate_ratio:.2f}x the rate, {wall_ratio:.2f}x by wall time; {equal_answers} answers equal"
     with tempfile.TemporaryDirectory() as scratch:
-        benchmark = Benchmark(settings, Path(scratch))
+        benchmark = Benchmark(settings, settings.keep or Path(scratch))
         for name in settings.workloads:
             for side, result in benchmark.measure(name).items():
                 record = json.dumps({"workload": name, "side": side} | result)

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -50,8 +51,9 @@ def tower_alone(folder: Path, cores: int, gpus: int) -> dict[str, Any]:
     device = "gpu" if gpus else "cpu"
     runner = TowerRunner(family, device, family.resolve_dtype(device))
     timeline: Timeline = []
-    for future in [runner.submit(item) for item in prepared * (32 if gpus else 1)]:
-        future.result()
+    futures = deque(runner.submit(item) for item in prepared * (64 if gpus else 1))
+    while futures:
+        futures.popleft().result()
         timeline.append((time.perf_counter(), 1))
     runner.close()
     return {"images_per_second": steady_rate(timeline)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from pipeline.engines.startup import usable_cores
@@ -12,7 +13,6 @@ from pipeline.errors import RowError
 from pipeline.tasks.answering import pool
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
     from typing import Literal
 
     import numpy as np
@@ -74,8 +74,13 @@ class Encoder:
 
     def _submit(self, key: str, media: Prepared) -> Future[np.ndarray]:
         if key in self._cache:
-            self._cache.move_to_end(key)
-            return self._cache[key]
+            future = self._cache.pop(key)
+            # A view keeps its batch alive. That is cheap only while it ages with the rest of that batch.
+            if not future.result().flags.owndata:
+                embedding, future = future.result().copy(), Future()
+                future.set_result(embedding)
+            self._cache[key] = future
+            return future
         if key not in self._running:
             self._running[key] = self._runner.submit(media)
         return self._running[key]

@@ -139,7 +139,6 @@ def test_many_threads_each_get_their_own_rows(runner):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda each: runner.submit(each).result(WAIT), items))
     assert [result[:, 0].tolist() for result in results] == [each.data.tolist() for each in items]
-    assert all(result.flags.owndata for result in results)
     assert runner.encoded == 200
 
 

@@ -6,9 +6,9 @@ import logging
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from queue import SimpleQueue
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -38,7 +38,7 @@ class Entry:
 
 
 class TowerRunner:
-    """One thread starts batches and another delivers them. Callers bound what they have in flight."""
+    """One thread gathers batches, one starts them and one delivers them. Callers bound what they have in flight."""
 
     def __init__(
         self,
@@ -62,16 +62,16 @@ class TowerRunner:
         self._waiting: deque[Entry] = deque()
         self._waiting_tokens = 0
         self._closed = False
-        self._started: SimpleQueue[tuple[list[Entry], Wait] | None] = SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._start_batches, name="tower-start", daemon=True),
-            threading.Thread(target=self._deliver_batches, name="tower-deliver", daemon=True),
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._starter = ThreadPoolExecutor(1, "tower-start")
+        self._deliverer = ThreadPoolExecutor(1, "tower-deliver")
+        self._gatherer = threading.Thread(target=self._gather_batches, name="tower-gather", daemon=True)
+        self._gatherer.start()
 
     def submit(self, prepared: Prepared) -> Future[np.ndarray]:
-        """The item's [rows, hidden] embedding: float32, float16, or bfloat16 bits as uint16."""
+        """The item's [rows, hidden] embedding: float32, float16, or bfloat16 bits as uint16.
+
+        It is a view that keeps its whole batch alive, so copy what is kept for long.
+        """
         entry = Entry(prepared, self.tower.tokens(prepared), time.monotonic(), Future())
         with self._changed:
             if self._closed:
@@ -89,21 +89,23 @@ class TowerRunner:
             abandoned, self._waiting = self._waiting, deque()
             self._changed.notify()
         _fail(_claim(list(abandoned)), MmpipeError("The encoder was closed before it reached this item."))
-        for thread in self._threads:
-            thread.join()
+        self._gatherer.join()
+        self._starter.shutdown()
+        self._deliverer.shutdown()
 
-    def _start_batches(self) -> None:
-        with torch.inference_mode():
-            while True:
-                if time.monotonic() - self._resized > RECOVERY_SECONDS:  # a neighbour on the card may have let go
-                    self._resize(min(2 * self.batch_tokens, self._most_tokens))
-                with self._room:  # choose the batch as late as possible, when it is fullest
-                    batch = self._next_batch()
-                if batch is None:
-                    break
-                if wanted := _claim(batch):
-                    self._start(wanted)
-        self._started.put(None)
+    def _gather_batches(self) -> None:
+        while True:
+            self._room.acquire()  # choose the batch as late as possible, when it is fullest
+            if time.monotonic() - self._resized > RECOVERY_SECONDS:  # a neighbour on the card may have let go
+                self._resize(min(2 * self.batch_tokens, self._most_tokens))
+            if (batch := self._next_batch()) is None:
+                return
+            if wanted := _claim(batch):
+                try:
+                    self._starter.submit(self._start, wanted, self._lane.gather([entry.item for entry in wanted]))
+                except Exception as error:
+                    _fail(wanted, error)
+            self._starter.submit(self._deliverer.submit, self._room.release)
 
     def _next_batch(self) -> list[Entry] | None:
         with self._changed:
@@ -129,21 +131,19 @@ class TowerRunner:
             self._waiting_tokens -= tokens
             return batch
 
-    def _start(self, batch: list[Entry]) -> None:
-        self._room.acquire()
+    @torch.inference_mode()
+    def _start(self, batch: list[Entry], data: torch.Tensor) -> None:
         try:
-            self._started.put((batch, self._lane.start([entry.item for entry in batch])))
+            self._deliverer.submit(self._deliver, batch, self._lane.start(data, [entry.item for entry in batch]))
             return
         except torch.OutOfMemoryError:
             pass  # handled below, once the traceback has let go of the batch's tensors
         except Exception as error:
-            self._room.release()
             _fail(batch, error)
             return
-        self._room.release()
-        self._split(batch)
+        self._split(batch, data)
 
-    def _split(self, batch: list[Entry]) -> None:
+    def _split(self, batch: list[Entry], data: torch.Tensor) -> None:
         tokens = sum(entry.tokens for entry in batch)
         if len(batch) == 1:
             message = (
@@ -154,28 +154,25 @@ class TowerRunner:
             return
         self._resize(min(self.batch_tokens, tokens // 2))
         log.warning("The encoder ran out of memory; its batches now hold %d tokens.", self.batch_tokens)
-        self._start(batch[: len(batch) // 2])
-        self._start(batch[len(batch) // 2 :])
+        half = len(batch) // 2
+        size = sum(entry.item.data.size for entry in batch[:half])
+        self._start(batch[:half], data[:size])
+        self._start(batch[half:], data[size:])
 
     def _resize(self, tokens: int) -> None:
         self.batch_tokens, self._resized = tokens, time.monotonic()
 
-    def _deliver_batches(self) -> None:
-        while started := self._started.get():
-            batch, wait = started
-            try:
-                try:
-                    rows, seconds = wait()
-                finally:
-                    self._room.release()
-                embeddings = [_copy_out(part) for part in rows.split([entry.item.rows for entry in batch])]
-            except Exception as error:
-                _fail(batch, error)
-                continue
-            self.encoded += len(batch)
-            self.busy_seconds += seconds
-            for entry, embedding in zip(batch, embeddings, strict=True):
-                entry.future.set_result(embedding)
+    def _deliver(self, batch: list[Entry], wait: Wait) -> None:
+        try:
+            rows, seconds = wait()
+            embeddings = _split_rows(rows, [entry.item.rows for entry in batch])
+        except Exception as error:
+            _fail(batch, error)
+            return
+        self.encoded += len(batch)
+        self.busy_seconds += seconds
+        for entry, embedding in zip(batch, embeddings, strict=True):
+            entry.future.set_result(embedding)
 
 
 def _claim_gpu(memory: float | None) -> torch.device:
@@ -197,6 +194,8 @@ def _fail(batch: list[Entry], error: Exception) -> None:
         entry.future.set_exception(error)
 
 
-def _copy_out(rows: torch.Tensor) -> np.ndarray:
-    """A view would keep the whole batch, and its pinned buffer, alive for as long as a cache holds it."""
-    return (rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows).numpy().copy()
+def _split_rows(rows: torch.Tensor, counts: list[int]) -> list[np.ndarray]:
+    if len(rows) != sum(counts):
+        raise RuntimeError(f"The tower gave {len(rows)} rows for a batch that needs {sum(counts)}.")
+    values = (rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows).numpy()
+    return [values[start:end] for start, end in pairwise(accumulate(counts, initial=0))]

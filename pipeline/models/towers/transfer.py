@@ -18,14 +18,17 @@ Wait = Callable[[], tuple[torch.Tensor, float]]
 
 
 class CpuLane:
-    depth = 1  # batches that may be started and unfinished at once
+    depth = 1  # batches that may be gathered and undelivered at once
 
     def __init__(self, tower: Tower) -> None:
         self.tower = tower
 
-    def start(self, items: Sequence[Prepared]) -> Wait:
+    def gather(self, items: Sequence[Prepared]) -> torch.Tensor:
+        return join_bytes(items)
+
+    def start(self, data: torch.Tensor, items: Sequence[Prepared]) -> Wait:
         began = time.perf_counter()
-        rows = self.tower.encode(join_bytes(items), items)
+        rows = self.tower.encode(data, items)
         seconds = time.perf_counter() - began
         return lambda: (rows, seconds)
 
@@ -36,18 +39,22 @@ class GpuLane:
     Torch's pinned allocator recycles the host buffers once their copies have finished.
     """
 
-    depth = 2
+    depth = 3  # one is gathered, one is queued and one runs
 
     def __init__(self, tower: Tower) -> None:
         self.tower = tower
         self.inbound, self.compute, self.outbound = (torch.cuda.Stream(tower.device) for _ in range(3))
         torch.cuda.synchronize(tower.device)  # the weights were written on another stream
 
-    def start(self, items: Sequence[Prepared]) -> Wait:
+    def gather(self, items: Sequence[Prepared]) -> torch.Tensor:
+        with torch.cuda.device(self.tower.device):
+            return join_bytes(items, pinned=True)
+
+    def start(self, data: torch.Tensor, items: Sequence[Prepared]) -> Wait:
         began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         arrived = torch.cuda.Event(blocking=True)  # waiting for it sleeps instead of spinning
         with torch.cuda.stream(self.inbound):
-            data = join_bytes(items, pinned=True).to(self.tower.device, non_blocking=True)
+            data = data.to(self.tower.device, non_blocking=True)
         data.record_stream(self.compute)
         self.compute.wait_stream(self.inbound)
         with torch.cuda.stream(self.compute):

@@ -1,7 +1,7 @@
-"""JPEG bytes to embeddings under Ray, on one GPU: python -m benchmarks.encoder_pass [--cores 16 4]
+"""Encoded media to embeddings under Ray, on one GPU: python -m benchmarks.encoder_pass [--cores 16 4] [--tower NAME]
 
-Qwen3.5's small tower with random weights, feeding a stand-in engine, beside a plain Ray Data job with the stock
-processor and tower. Rates are over the second half of the images, when loading is over and the queues are level.
+A tower with random weights feeds a stand-in engine. Qwen3.5's runs beside a plain Ray Data job with the stock
+processor and tower. A rate is taken from 40% to 90% of the items, when loading is over and the queues are level.
 Prints a line of JSON for each side and number of cores.
 """
 
@@ -13,58 +13,90 @@ import subprocess
 import sys
 import tempfile
 import time
+import wave
 from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import ray
 
-from benchmarks.gpu_job import write_input
+import pipeline
+import pipeline.runtime  # its settings hold for the peer's Ray too
+from benchmarks.photos import jpegs
+from pipeline.progress import Stage
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stand_in import BACKEND
 
-TOWER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "num_position_embeddings": 2304}
-Timeline = list[tuple[float, int]]  # when, and how many more images were done
+QWEN = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "num_position_embeddings": 2304}
+INKLING = {"text": {"hidden_size": 6144, "num_hidden_layers": 0}}
+# The family, its sizes, the kind of media, and enough items for each core.
+TOWERS: dict[str, tuple[str, dict[str, Any], str, int]] = {
+    "qwen3_5-small": ("qwen3_5", {"text": {"hidden_size": 1024}, "vision": QWEN}, "image", 3000),
+    "inkling-image": ("inkling", INKLING, "image", 750),
+    "inkling-audio": ("inkling", INKLING, "audio", 400),
+}
+SHARD_ROWS = 500
+SAMPLE_RATE = 16_000
+Timeline = list[tuple[float, int]]  # when, and how many more items were done
+
+
+def clips(count: int) -> Iterator[bytes]:
+    """Distinct WAV files of noise, 2 to 30 seconds long."""
+    random = np.random.default_rng(0)
+    noise = random.integers(-3000, 3000, 30 * SAMPLE_RATE + count, dtype=np.int16)
+    for number in range(count):
+        file = io.BytesIO()
+        with wave.open(file, "wb") as clip:
+            clip.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+            clip.writeframes(noise[number : number + random.integers(2 * SAMPLE_RATE, 30 * SAMPLE_RATE)].tobytes())
+        yield file.getvalue()
+
+
+def write_input(folder: Path, kind: str, count: int) -> None:
+    folder.mkdir()
+    files = jpegs(count) if kind == "image" else clips(count)
+    for start in range(0, count, SHARD_ROWS):
+        table = pa.table({kind: list(islice(files, SHARD_ROWS))})
+        pq.write_table(table, folder / f"{start:07}.parquet", compression="none", use_dictionary=False)
 
 
 def steady_rate(timeline: Timeline) -> float:
     times, done = np.array(timeline).T
     done = done.cumsum()
-    half = np.searchsorted(done, done[-1] / 2)
-    return (done[-1] - done[half]) / (times[-1] - times[half])
+    first, last = np.interp([0.4 * done[-1], 0.9 * done[-1]], done, times)
+    return 0.5 * done[-1] / (last - first)
 
 
-def tower_alone(folder: Path, cores: int, gpus: int) -> dict[str, Any]:
+def tower_alone(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
     """From uint8 in the host's memory."""
-    from benchmarks.photos import jpeg
-    from pipeline.media import decode
+    from pipeline.media import decode, identify
     from pipeline.media.config import MediaConfig
     from pipeline.models import open_family
     from pipeline.models.config import ModelConfig
     from pipeline.models.towers.runner import TowerRunner
-    from pipeline.records import MediaInfo
 
-    family = open_family(ModelConfig(str(folder / "model")))
-    images = [decode(jpeg(number), "image", MediaConfig()) for number in range(128)]
-    prepared = [family.prepare(image, MediaInfo("", "image", *image.shape[1::-1])) for image in images]
+    family, config, prepared = open_family(ModelConfig(str(model))), MediaConfig(), []
+    for data in pq.read_table(min(source.iterdir()))[0].to_pylist():
+        info = identify(data, config, by="bytes")
+        prepared.append(family.prepare(decode(data, info.kind, config), info))
     device = "gpu" if gpus else "cpu"
     runner = TowerRunner(family, device, family.resolve_dtype(device))
     timeline: Timeline = []
-    futures = deque(runner.submit(item) for item in prepared * (64 if gpus else 1))
+    futures = deque(runner.submit(item) for item in prepared * (20 if gpus else 1))
     while futures:
         futures.popleft().result()
         timeline.append((time.perf_counter(), 1))
     runner.close()
-    return {"images_per_second": steady_rate(timeline)}
+    return {"items_per_second": steady_rate(timeline)}
 
 
-def mmpipe(folder: Path, cores: int, gpus: int) -> dict[str, Any]:
-    import ray
-
-    import pipeline
-    from pipeline.progress import Stage
-
+def mmpipe(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
     timeline: Timeline = []
     advance = Stage.advance
 
@@ -74,62 +106,28 @@ def mmpipe(folder: Path, cores: int, gpus: int) -> dict[str, Any]:
         advance(stage, count)
 
     ray.init(num_cpus=cores, include_dashboard=False)
-    job = {"engine": {"backend": BACKEND, "args": {"capacity": 256}}, "model": {"name": folder / "model"}}
+    job = {"engine": {"backend": BACKEND, "args": {"capacity": 256}}, "model": {"name": model}}
     with mock.patch.object(Stage, "advance", record):
-        summary = pipeline.run(job, input=folder / f"in{cores}", output=folder / f"out{cores}", prompt="Describe it.")
+        summary = pipeline.run(job, input=source, output=f"{source}-out", prompt="Describe it.")
+    if summary.media_encoded != summary.rows:
+        raise SystemExit(f"{summary.media_encoded} of {summary.rows} items were encoded.")
     rate = steady_rate(timeline)
     return {
-        "images_per_second": rate,
+        "items_per_second": rate,
         "with_index_pass": summary.rows / (summary.rows / rate + summary.seconds["index"] + summary.seconds["group"]),
         "seconds": summary.seconds,
         "busy_seconds": summary.busy_seconds,
     }
 
 
-def plain_ray_data(folder: Path, cores: int, gpus: int) -> dict[str, Any]:
-    """Tuned: CPU tasks run the processor and ship 16-bit patches, and two threads keep the GPU actor fed."""
-    import pyarrow.parquet as pq
-    import ray
-    import torch
-    from PIL import Image
-    from transformers import AutoImageProcessor
-
-    model, device = folder / "model", "cuda" if gpus else "cpu"
-
-    processor = AutoImageProcessor.from_pretrained(model)
-
-    def preprocess(batch: dict[str, Any]) -> dict[str, Any]:
-        images = [Image.open(io.BytesIO(data)) for data in batch["image"]]
-        inputs = processor(images, return_tensors="pt")
-        return {
-            "patches": inputs["pixel_values"].bfloat16().view(torch.int16).numpy()[None],
-            "grids": inputs["image_grid_thw"].numpy()[None],
-        }
-
-    class Tower:
-        def __init__(self) -> None:
-            from transformers import AutoModelForImageTextToText
-
-            loaded = AutoModelForImageTextToText.from_pretrained(
-                model, dtype=torch.bfloat16, attn_implementation="sdpa"
-            )
-            self.tower = loaded.model.visual.to(device)
-
-        @torch.inference_mode()
-        def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-            patches = torch.from_numpy(batch["patches"][0]).view(torch.bfloat16).to(device)
-            self.tower(patches, torch.from_numpy(batch["grids"][0]).to(device)).pooler_output.cpu()
-            return {"images": [len(batch["grids"][0])]}
+def plain_ray_data(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
+    """On a quarter of the images, which takes it about as long."""
+    from benchmarks.plain_ray_data import encode
 
     ray.init(num_cpus=cores, include_dashboard=False)
-    ray.data.DataContext.get_current().target_max_block_size = 1  # a batch of patches is a block
-    pool = ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=2, enable_true_multi_threading=True)
-    table = pq.read_table(folder / f"in{cores}", columns=["image"])
-    batches = [table.take(np.arange(start, min(start + 32, len(table)))) for start in range(0, len(table), 32)]
-    dataset = ray.data.from_blocks(batches).map_batches(preprocess, batch_size=None)
-    dataset = dataset.map_batches(Tower, batch_size=1, compute=pool, num_gpus=gpus, num_cpus=0)
-    timeline = [(time.perf_counter(), row["images"]) for row in dataset.iter_rows()]
-    return {"images_per_second": steady_rate(timeline)}
+    images = pq.read_table(source)
+    sizes = encode(model, images.slice(0, len(images) // 4), cores, gpus)
+    return {"items_per_second": steady_rate([(time.perf_counter(), size) for size in sizes])}
 
 
 SIDES = {side.__name__: side for side in (tower_alone, mmpipe, plain_ray_data)}
@@ -137,32 +135,36 @@ SIDES = {side.__name__: side for side in (tower_alone, mmpipe, plain_ray_data)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tower", choices=TOWERS, default="qwen3_5-small")
     parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])
-    parser.add_argument("--images-per-core", type=int, default=1250)
+    parser.add_argument("--items-per-core", type=int)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--tiny", action="store_true", help="a tiny tower on the CPU, to try the benchmark itself")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     settings = parser.parse_args()
-    if settings.folder:
+    if folder := settings.folder:
         [cores], [side] = settings.cores, settings.sides
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-        result = SIDES[side](settings.folder, cores, int(not settings.tiny))
-        print(json.dumps({"side": side, "cores": cores} | result))
+        result = SIDES[side](folder / "model", folder / f"in{cores}", cores, int(not settings.tiny))
+        print(json.dumps({"side": side, "tower": settings.tower, "cores": cores} | result))
         return
 
+    family, sizes, kind, items = TOWERS[settings.tower]
+    sides = [side for side in settings.sides if side != "plain_ray_data" or family == "qwen3_5"]
     with tempfile.TemporaryDirectory() as scratch:
-        sizes = {} if settings.tiny else {"text": {"hidden_size": 1024}, "vision": TOWER}
-        write_checkpoint("qwen3_5", Path(scratch, "model"), **sizes)
+        write_checkpoint(family, Path(scratch, "model"), **({} if settings.tiny else sizes))
         for cores in settings.cores:
-            write_input(Path(scratch, f"in{cores}"), list(range(cores * settings.images_per_core)))
-            for side in settings.sides:
+            write_input(Path(scratch, f"in{cores}"), kind, cores * (settings.items_per_core or items))
+            for side in sides:
                 if side == "tower_alone" and cores != settings.cores[0]:
                     continue
                 flags = ["--folder", scratch, "--cores", str(cores), "--sides", side]
                 command = [sys.executable, "-m", "benchmarks.encoder_pass", *sys.argv[1:], *flags]
                 done = subprocess.run(command, capture_output=True, text=True)
                 found = [line for line in done.stdout.splitlines() if line.startswith('{"side"')]
-                print(found[0] if found else f"{side} failed:\n{done.stderr[-3000:]}", flush=True)
+                if not found:
+                    raise SystemExit(f"{side} failed:\n{done.stderr[-3000:]}")
+                print(found[0], flush=True)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 
 def decode(data: bytes, kind: MediaKind, config: MediaConfig) -> np.ndarray:
-    """[height, width, 3] uint8 in sRGB and upright, or [samples] float32 mono at 16 kHz."""
+    """[height, width, 3] uint8 in sRGB and upright, or [samples] float32 mono at 16 kHz. It may be read-only."""
     import numpy as np
 
     from pipeline.media import audio, images
 
     check_size(len(data), config)
-    return audio.decode(data, config) if kind == "audio" else np.array(images.decode(data, config))
+    return audio.decode(data, config) if kind == "audio" else np.asarray(images.decode(data, config))
 
 
 def identify(

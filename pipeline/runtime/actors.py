@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import EngineDeadError, MmpipeError
-from pipeline.runtime.tuning import keep_freed_memory, switch_threads_often
+from pipeline.runtime.tuning import collect_garbage_rarely, keep_freed_memory, switch_threads_often
 from pipeline.stages.parcels import pack, unpack
 
 
@@ -32,6 +32,7 @@ class _StageActor:
             traceback.print_exc()
             message = f"{type(self).__name__} could not start: {type(error).__name__}: {error}"
             self._failure = error if isinstance(error, MmpipeError) else MmpipeError(message)
+        collect_garbage_rarely()
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         if self._failure:

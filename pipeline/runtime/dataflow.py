@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset
+from ray.data._internal.execution import streaming_executor_state
 from ray.exceptions import RayError
 
 from pipeline import tables
@@ -45,6 +46,17 @@ def data_context(**settings: Any) -> Iterator[DataContext]:
         setattr(context, name, value)
     with DataContext.current(context):
         yield context
+
+
+@contextmanager
+def scheduling_every(seconds: float) -> Iterator[None]:
+    """Ray Data hands blocks on ten times a second, and has no public setting for that."""
+    name, settings = "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", vars(streaming_executor_state)
+    usual, settings[name] = settings.get(name), seconds
+    try:
+        yield
+    finally:
+        settings[name] = usual
 
 
 def from_values(values: Sequence[object]) -> Dataset:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,17 @@ from pipeline.stages.parcels import Parcel, pack, unpack
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 
-_ENCODER_CALLS = 10  # parcels inside one encoder: enough to fill its next batch while one runs
+
+@dataclass(frozen=True)
+class _Pace:
+    parcel_patches: int  # Ray spends some 10 ms on a parcel at each stage, whatever its size
+    encoder_calls: int  # parcels inside one encoder: enough to fill its next batches while one runs
+    encoder_queue: int  # bytes of pixels on their way to one encoder
+    scheduling_seconds: float
+
+
+# A GPU's parcel is about 50 MB of pixels, which it encodes in as little as 30 ms.
+_PACES = {"gpu": _Pace(65_536, 16, 4 << 30, 0.02), "cpu": _Pace(32_768, 4, 0, 0.1)}
 _MAX_ENGINE_CALLS = 256
 _STOP_SECONDS = 20.0
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
@@ -95,7 +105,11 @@ def infer(
     try:
         dataset = _dataset(recipe, state, run, cluster, placement, work, ledger)
         # Ray kills the actors as soon as an exception passes through its iterator, so they are stopped first.
-        with before_interrupts(stop), closing(dataflow.results(dataset)) as parcels:
+        with (
+            dataflow.scheduling_every(_PACES[placement.device].scheduling_seconds),
+            before_interrupts(stop),
+            closing(dataflow.results(dataset)) as parcels,
+        ):
             for parcel in parcels:
                 parcel.busy = {stage: seconds / workers[stage] for stage, seconds in parcel.busy.items()}
                 try:
@@ -132,17 +146,20 @@ def _dataset(
     ledger: Any,
 ) -> Dataset:
     parts = [part for _, part in work]
-    engines, encoders = placement.engines, placement.encoders
+    engines, encoders, pace = placement.engines, placement.encoders, _PACES[placement.device]
     spec = engine_spec(recipe, placement, parts)
     capacity = engine_class(spec.backend).capacity(spec)
     requests = sum(part.requests for part in parts)
     parcel_requests = max(1, min(capacity // 2, math.ceil(requests / (4 * engines.most))))
-    engine_queue = recipe.job.engine.queue_mib << 20
-    engine_calls = _engine_calls(recipe, parts, capacity, parcel_requests)
+    engine_calls = _engine_calls(recipe, parts, capacity, parcel_requests, pace)
+    queues = 2 * (recipe.job.engine.queue_mib << 20) * engines.most + (
+        pace.encoder_queue * encoders.most if encoders else 0
+    )
 
     # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
     with dataflow.data_context(target_max_block_size=1) as context:
-        queues = (recipe.job.run.queue_mib or 0) << 20 or 2 * engine_queue * engines.most
+        context.memory_usage_poll_interval_s = None  # or each task starts a thread to measure itself
+        queues = (recipe.job.run.queue_mib or 0) << 20 or queues
         soft = queues * 3 // 4  # Ray lets the tasks that are running finish past its limit
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=soft)
         watch_queues(context, state.output)
@@ -151,14 +168,14 @@ def _dataset(
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
     # fusing the stages.
     readers = TaskPoolStrategy(size=_readers(cluster, placement))
-    fetcher = Fetcher(recipe, state, parcel_requests)
+    fetcher = Fetcher(recipe, state, parcel_requests, pace.parcel_patches)
     dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers, label_selector=FOR_READERS)
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))
 
     if encoders and spec.max_media:
         encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most, recipe.job.only_embeds)
         options = {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, _ENCODER_CALLS, options)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, pace.encoder_calls, options)
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)
@@ -167,12 +184,12 @@ def _dataset(
     return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engine_options(placement))
 
 
-def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int) -> int:
+def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int, pace: _Pace) -> int:
     """Parcels inside one engine: enough for twice the requests that it runs at once, within its byte budget."""
     items = sum(part.items for part in parts)
     requests = sum(part.requests for part in parts) / items
     rows = max(1.0, sum(part.embedding_rows for part in parts) / items)
-    parcel_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family) / rows))
+    parcel_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family, pace.parcel_patches) / rows))
     parcel_bytes = parcel_items * rows * recipe.family.hidden_size * 2
     wanted = math.ceil(2 * capacity / (parcel_items * requests))
     return max(2, min(wanted, int((recipe.job.engine.queue_mib << 20) // parcel_bytes), _MAX_ENGINE_CALLS))

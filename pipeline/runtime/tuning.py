@@ -1,6 +1,7 @@
 """Process-wide settings for the Ray workers that move pixels and embeddings."""
 
 import ctypes
+import gc
 import sys
 from contextlib import suppress
 from functools import cache
@@ -20,3 +21,9 @@ def keep_freed_memory() -> None:
 def switch_threads_often() -> None:
     """The thread that feeds a GPU gives up the GIL at every kernel, and would wait 5 ms to get it back."""
     sys.setswitchinterval(0.0002)
+
+
+def collect_garbage_rarely() -> None:
+    """Parcels make many objects and few cycles, and a full collection would walk all that torch has imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from pipeline.engines.startup import usable_cores
@@ -13,6 +14,7 @@ from pipeline.errors import RowError
 from pipeline.tasks.answering import pool
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Literal
 
     import numpy as np
@@ -57,6 +59,7 @@ class Encoder:
                 [self._submit(info.key, media) for info, media in zip(item.infos, item.media, strict=False)]
                 for item in parcel.items
             ]
+        wait(chain.from_iterable(futures))  # once, where each result would wake this thread
         for item, embeddings in zip(parcel.items, futures, strict=True):
             try:
                 item.media = [embedding.result() for embedding in embeddings]
@@ -65,7 +68,7 @@ class Encoder:
             except RowError as error:
                 item.media, item.error = [], error
         with self._lock:
-            self._cache_finished()
+            self._cache_finished(info.key for item in parcel.items for info in item.infos)
             encoded, busy = self._runner.encoded, self._runner.busy_seconds
             parcel.counts["media_encoded"] = encoded - self._reported[0]
             parcel.busy["encoder"] = busy - self._reported[1]
@@ -85,8 +88,10 @@ class Encoder:
             self._running[key] = self._runner.submit(media)
         return self._running[key]
 
-    def _cache_finished(self) -> None:
-        for key in [key for key, future in self._running.items() if future.done()]:
+    def _cache_finished(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key not in self._running or not self._running[key].done():
+                continue
             future = self._running.pop(key)
             if future.exception() is None:
                 self._cache[key] = future

@@ -15,13 +15,12 @@ from pipeline.stages.parcels import Item, Parcel
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
 
-_PARCEL_PATCHES = 32_768  # half of a tower's batch on a GPU, and about 25 MB of pixels
 _PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
 
 
-def parcel_rows(family: Family) -> int:
+def parcel_rows(family: Family, patches: int) -> int:
     """The embedding rows at which a parcel closes."""
-    return min(_PARCEL_PATCHES // family.patches_per_row, _PARCEL_BYTES // (2 * family.hidden_size))
+    return min(patches // family.patches_per_row, _PARCEL_BYTES // (2 * family.hidden_size))
 
 
 def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
@@ -34,10 +33,11 @@ class Fetcher:
     recipe: Recipe
     state: StateFolder
     parcel_requests: int
+    parcel_patches: int = 32_768
 
     def __call__(self, source: tuple[Shard, str]) -> Iterator[Parcel]:
         shard, work_uri = source
-        most_rows = parcel_rows(self.recipe.family)
+        most_rows = parcel_rows(self.recipe.family, self.parcel_patches)
         parcel = Parcel()
         rows = requests = size = 0
         started = time.perf_counter()

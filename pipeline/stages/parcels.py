@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.buffers import runs
 from pipeline.errors import RowError
 from pipeline.records import MediaInfo
 
@@ -39,8 +40,7 @@ def pack(value: object) -> pa.Table:
     head = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
     parts = [np.frombuffer(array.raw(), np.uint8) for array in arrays]
     offsets = np.cumsum([0, *map(len, parts)], dtype=np.int64)
-    data = np.concatenate([np.empty(0, np.uint8), *parts])  # unlike Arrow's builder, this lets go of the GIL
-    buffers = pa.Array.from_buffers(pa.large_binary(), len(parts), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    buffers = pa.Array.from_buffers(pa.large_binary(), len(parts), [None, pa.py_buffer(offsets), _joined(parts)])
     return pa.table(
         {
             "head": pa.array([head], pa.large_binary()),
@@ -55,6 +55,13 @@ def unpack(table: pa.Table) -> list[Any]:
         for heads, lists in (batch.columns for batch in table.to_batches())
         for head, arrays in zip(_views(heads), lists, strict=True)
     ]
+
+
+def _joined(parts: list[np.ndarray]) -> pa.Buffer:
+    merged = runs(parts)
+    if len(merged) == 1:
+        return pa.foreign_buffer(merged[0].ctypes.data, len(merged[0]), base=parts)
+    return pa.py_buffer(np.concatenate([np.empty(0, np.uint8), *merged]))  # unlike Arrow's builder, it frees the GIL
 
 
 def _views(values: pa.LargeBinaryArray) -> list[pa.Buffer]:

@@ -60,6 +60,7 @@ class KimiVLTower(Tower):
         self.positions = positions.flatten(0, 1)
         self.frequencies = rotary_frequencies(shape.head_size, 10_000.0, self.device)
         self.transformer = Transformer(weights, NAMES, shape)
+        self.gpu_batch_tokens = self.transformer.shape.gpu_batch_tokens
         self.merged = shape.width * self.merge**2
         self.projector_norm = weights.layer_norm(PROJECTOR + "pre_norm", shape.width, 1e-5)
         self.projector_in = weights.linear(PROJECTOR + "linear_1", self.merged, self.merged)

@@ -58,6 +58,7 @@ class Llama4Tower(Tower):
         self.turns = _tile_turns(self.side, rotary_frequencies(shape.head_size, theta, self.device))
         self.first_norm = weights.layer_norm(VISION + "layernorm_pre", shape.width, shape.eps)
         self.transformer = Transformer(weights, NAMES, shape)
+        self.gpu_batch_tokens = self.transformer.shape.gpu_batch_tokens
         adapter = VISION + "vision_adapter.mlp."
         inner, outer = config.get("projector_input_dim", 4096), config.get("projector_output_dim", 4096)
         self.adapter_in = weights.linear(adapter + "fc1", shape.width * self.merge**2, inner, bias=False)

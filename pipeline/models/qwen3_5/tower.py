@@ -59,6 +59,7 @@ class Qwen35Tower(Tower):
         theta = (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
         self.frequencies = rotary_frequencies(shape.head_size, theta, self.device)
         self.transformer = Transformer(weights, NAMES, shape)
+        self.gpu_batch_tokens = self.transformer.shape.gpu_batch_tokens
         self.merged = shape.width * self.merge**2
         self.merger_in = weights.linear(VISUAL + "merger.linear_fc1", self.merged, self.merged)
         self.merger_out = weights.linear(VISUAL + "merger.linear_fc2", self.merged, family.hidden_size)

@@ -56,6 +56,7 @@ class SmolVLMTower(Tower):
         )
         self.positions = weights.take(VISION + "embeddings.position_embedding.weight", self.side**2, shape.width)
         self.transformer = Transformer(weights, NAMES, shape)
+        self.gpu_batch_tokens = self.transformer.shape.gpu_batch_tokens
         self.projection = weights.linear(
             CONNECTOR + "modality_projection.proj",
             shape.width * self.merge**2,

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from pipeline.buffers import runs
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
@@ -41,7 +43,8 @@ class Tower(ABC):
 
 def join_bytes(items: Sequence[Prepared], pinned: bool = False) -> torch.Tensor:
     joined = torch.empty(sum(item.data.size for item in items), dtype=torch.uint8, pin_memory=pinned)
-    np.concatenate([item.data.reshape(-1) for item in items], out=joined.numpy(), casting="no")
+    parts = [item.data.reshape(-1) for item in items]
+    np.concatenate(runs(parts), out=joined.numpy(), casting="no")
     return joined
 
 

@@ -36,6 +36,11 @@ class Shape:
     def head_size(self) -> int:
         return self.width // self.heads
 
+    @property
+    def gpu_batch_tokens(self) -> int:
+        """A batch must last about 100 ms, or an actor that also moves parcels cannot launch its kernels in time."""
+        return 262_144 if self.layers * self.width**2 < 10**7 else 65_536
+
 
 @dataclass(frozen=True)
 class Names:

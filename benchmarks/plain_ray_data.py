@@ -1,6 +1,7 @@
 """The peer of the encoder pass: a plain Ray Data job with Qwen3.5's stock processor and tower, tuned by hand.
 
-Actors run the processor and ship 16-bit patches, and two threads keep the GPU's actor fed.
+Actors run the processor and ship 16-bit patches. The stock tower waits on the host, so with cores to spare two
+actors share the card, and each has two threads.
 """
 
 import io
@@ -50,6 +51,7 @@ class Encode:
 def encode(model: Path, images: pa.Table, cores: int, gpus: int) -> Iterator[int]:
     """The size of each batch, as it finishes. The embeddings reach the host's memory and go no further."""
     ray.data.DataContext.get_current().target_max_block_size = 1  # a batch is a block
+    towers = 2 if cores >= 8 else 1
     blocks = [images.take(np.arange(start, min(start + BATCH, len(images)))) for start in range(0, len(images), BATCH)]
     dataset = ray.data.from_blocks(blocks).map_batches(
         Preprocess,
@@ -63,9 +65,12 @@ def encode(model: Path, images: pa.Table, cores: int, gpus: int) -> Iterator[int
         batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
-            size=1, max_concurrent_calls_per_actor=2, max_tasks_in_flight_per_actor=8, enable_true_multi_threading=True
+            size=towers,
+            max_concurrent_calls_per_actor=2,
+            max_tasks_in_flight_per_actor=8,
+            enable_true_multi_threading=True,
         ),
-        num_gpus=gpus,
+        num_gpus=gpus / towers,
         num_cpus=0,
     )
     for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):

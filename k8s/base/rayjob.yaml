@@ -150,6 +150,8 @@ spec:
               value: /cache
             - name: HF_HOME
               value: /cache/huggingface
+            - name: RAY_idle_worker_killing_time_threshold_ms
+              value: '30000'
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
             envFrom:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.k8s.options import Options
 from pipeline.k8s.sizing import GpuGroup
-from pipeline.runtime.nodes import GPU_NODES, ROLE_LABEL
+from pipeline.runtime.nodes import GPU_NODES, NODE_SETTINGS, ROLE_LABEL
 
 Object = dict[str, Any]
 
@@ -35,7 +35,12 @@ def cluster_spec(groups: Sequence[GpuGroup], options: Options) -> Object:
             "template": _ray_pod("ray-head", options, cpus=2, gib=8, settings=head_settings),
         },
         "workerGroupSpecs": [
-            _workers("cpu", max(2, gpus), {"num-gpus": "0"}, _ray_pod("ray-worker", options, cpus=8, gib=24)),
+            _workers(
+                "cpu",
+                max(2, gpus),
+                {"num-gpus": "0"},
+                _ray_pod("ray-worker", options, cpus=8, gib=24, settings=NODE_SETTINGS),
+            ),
             *(_gpu_workers(group, options) for group in groups),
         ],
     }

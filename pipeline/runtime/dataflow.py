@@ -1,5 +1,6 @@
 """Runs plain stage functions on Ray Data. Only small records, one or so a shard, come back to the driver."""
 
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from ray.exceptions import RayError
 
 from pipeline import tables
 from pipeline.errors import MmpipeError
-from pipeline.runtime.tuning import keep_freed_memory
+from pipeline.runtime.tuning import freeze_imports, keep_freed_memory
 from pipeline.stages.parcels import pack, unpack
 
 # A column to shuffle by, and what to do with each partition.
@@ -72,6 +73,8 @@ def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa
     keep_freed_memory()
     for value in unpack(block):
         yield pack(function(value))
+    if "torch" in sys.modules:
+        freeze_imports()
 
 
 def results(dataset: Dataset) -> Generator[Any, None, None]:

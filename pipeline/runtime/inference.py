@@ -43,7 +43,8 @@ class _Pace:
 
 
 # A GPU's parcel is about 50 MB of pixels, which it encodes in as little as 30 ms.
-_PACES = {"gpu": _Pace(65_536, 16, 4 << 30, 0.02), "cpu": _Pace(32_768, 4, 0, 0.1)}
+_PACES = {"gpu": _Pace(65_536, 16, 4 << 30, 0.02), "cpu": _Pace(32_768, 10, 0, 0.1)}
+_ROOMY_NODE_CPUS = 8
 _MAX_ENGINE_CALLS = 256
 _STOP_SECONDS = 20.0
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
@@ -70,6 +71,10 @@ def engine_spec(recipe: Recipe, placement: Placement, work: Sequence[Work] = ())
         generates=recipe.generates,
         tapped_layers=recipe.tapped_layers,
     )
+
+
+def encoder_options(encoders: Pool) -> dict[str, Any]:
+    return {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
 
 
 def engine_options(placement: Placement) -> dict[str, Any]:
@@ -136,6 +141,13 @@ def _readers(cluster: Cluster, placement: Placement) -> int:
     return max(1, cluster.cpus // 2, 2 * (placement.engines.most - 1))
 
 
+def _cpus_to_prepare(placement: Placement) -> float:
+    """Over one leaves cores for the readers and actors, which reserve none. Without any, a GPU waits for its host."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    roomy = any(node.get("GPU") and node.get("CPU", 0) >= _ROOMY_NODE_CPUS for node in nodes)
+    return 1.25 if placement.device == "gpu" and roomy else 1
+
+
 def _dataset(
     recipe: Recipe,
     state: StateFolder,
@@ -168,14 +180,14 @@ def _dataset(
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
     # fusing the stages.
     readers = TaskPoolStrategy(size=_readers(cluster, placement))
+    preparer = Preparer(recipe, for_tower=spec.embedded)
     fetcher = Fetcher(recipe, state, parcel_requests, pace.parcel_patches)
     dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers, label_selector=FOR_READERS)
-    dataset = dataflow.map_blocks(dataset, dataflow.on_values, Preparer(recipe, for_tower=spec.embedded))
+    dataset = dataflow.map_blocks(dataset, dataflow.on_values, preparer, num_cpus=_cpus_to_prepare(placement))
 
     if encoders and spec.max_media:
         encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most, recipe.job.only_embeds)
-        options = {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, pace.encoder_calls, options)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, pace.encoder_calls, encoder_options(encoders))
 
     def call_ledger(method: str, *arguments: object) -> Any:
         return getattr(ledger, method).remote(*arguments)

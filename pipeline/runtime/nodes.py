@@ -8,6 +8,9 @@ from pipeline.errors import ConfigError
 # Open-source Ray does not tell a driver how far its autoscaler can go.
 GPU_NODES = "MMPIPE_GPU_NODES"
 
+# By default a busy node kills a worker that has idled for a second, and its successor imports torch again.
+NODE_SETTINGS = {"RAY_idle_worker_killing_time_threshold_ms": "30000"}
+
 # A node labelled head, encoder or engine is kept for that, and one without the label takes anything.
 # Otherwise an encoder could take one GPU of a node that an engine needs whole.
 ROLE_LABEL = "mmpipe/role"

@@ -23,7 +23,13 @@ def switch_threads_often() -> None:
     sys.setswitchinterval(0.0002)
 
 
-def collect_garbage_rarely() -> None:
-    """Parcels make many objects and few cycles, and a full collection would walk all that torch has imported."""
+@cache
+def freeze_imports() -> None:
+    """Each full garbage collection would otherwise walk all that torch has imported, for a third of a second."""
     gc.freeze()
+
+
+def collect_garbage_rarely() -> None:
+    """For an actor, whose parcels make many objects and few cycles."""
+    freeze_imports()
     gc.set_threshold(50_000)

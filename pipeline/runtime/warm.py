@@ -17,8 +17,7 @@ from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.runtime import cluster
 from pipeline.runtime.host import Host
-from pipeline.runtime.inference import engine_options, engine_spec
-from pipeline.runtime.nodes import FOR_ENCODERS
+from pipeline.runtime.inference import encoder_options, engine_options, engine_spec
 from pipeline.runtime.placement import Placement
 from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
@@ -144,7 +143,7 @@ class WarmHost(Host):
         if placement.device == "gpu" and not self._actors:
             cluster.wait_for_gpus(placement, recipe.job.run.gpu_wait_seconds)
         if placement.encoders and "encoder" not in self._actors:
-            options = {"num_gpus": placement.encoders.gpus, "label_selector": FOR_ENCODERS}
+            options = encoder_options(placement.encoders)
             loading.append(self._start("encoder", _EncoderActor, options).load.remote(recipe, placement))
         if "engine" not in self._actors or self._spec is None:
             self._spec = _with_room(recipe, spec)

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from pipeline.records import Prepared
     from pipeline.stages.parcels import Parcel
 
+# An embedding is a view of its batch, in pinned memory. A small cache keeps it so while it ages with its batch.
+_VIEWS_MIB = 256
+
 
 class Encoder:
     """Called from several threads at once, so that the tower's batches fill across parcels."""
@@ -37,19 +40,17 @@ class Encoder:
     ) -> None:
         # Idle threads must sleep, since the other stages share these cores. It is read when torch loads.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        import torch
-
         from pipeline.models.towers.runner import TowerRunner
 
-        if device == "cpu":  # Ray gives an actor that reserves no CPU one thread
-            torch.set_num_threads(max(1, usable_cores() // replicas))
         config = recipe.job.encoder
         dtype = recipe.family.resolve_dtype(device)
-        self._runner = TowerRunner(recipe.family, device, dtype, config.batch_tokens, gpu_memory)
+        cores = max(1, usable_cores() // replicas)
+        self._runner = TowerRunner(recipe.family, device, dtype, config.batch_tokens, gpu_memory, cores)
         self._lock = threading.Lock()
         self._running: dict[str, Future[np.ndarray]] = {}
         self._cache: OrderedDict[str, Future[np.ndarray]] = OrderedDict()
         self._room = config.cache_mib << 20
+        self._keeps_views = config.cache_mib <= _VIEWS_MIB
         self._reported = 0, 0.0
         self._pools = pools  # only each embedding's mean travels on
 
@@ -77,13 +78,8 @@ class Encoder:
 
     def _submit(self, key: str, media: Prepared) -> Future[np.ndarray]:
         if key in self._cache:
-            future = self._cache.pop(key)
-            # A view keeps its batch alive. That is cheap only while it ages with the rest of that batch.
-            if not future.result().flags.owndata:
-                embedding, future = future.result().copy(), Future()
-                future.set_result(embedding)
-            self._cache[key] = future
-            return future
+            self._cache[key] = _detached(self._cache.pop(key))
+            return self._cache[key]
         if key not in self._running:
             self._running[key] = self._runner.submit(media)
         return self._running[key]
@@ -94,10 +90,18 @@ class Encoder:
                 continue
             future = self._running.pop(key)
             if future.exception() is None:
-                self._cache[key] = future
+                self._cache[key] = future if self._keeps_views else _detached(future)
                 self._room -= future.result().nbytes
         while self._room < 0:
             self._room += self._cache.popitem(last=False)[1].result().nbytes
 
     def close(self) -> None:
         self._runner.close()
+
+
+def _detached(done: Future[np.ndarray]) -> Future[np.ndarray]:
+    if done.result().flags.owndata:
+        return done
+    copy: Future[np.ndarray] = Future()
+    copy.set_result(done.result().copy())
+    return copy

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,3 +131,18 @@ def test_arrays_arrive_whole_and_without_a_copy():
     assert all(np.array_equal(*pair) for pair in zip(arrays, received, strict=True))
     assert received[0].ctypes.data == block["arrays"][0].values.buffers()[2].address
     assert unpack(pack(Parcel())) == [Parcel()]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "copied"),
+    [([(0, 2), (2, 2), (2, 3), (3, 6)], False), ([(1, 2), (2, 4), (5, 6)], True), ([(3, 6), (0, 3)], True)],
+)
+def test_arrays_that_are_neighbours_in_memory_are_packed_where_they_lie(bounds, copied):
+    batch = np.arange(24, dtype=np.uint16).reshape(6, 4).copy()
+    expected = [batch[start:end].tolist() for start, end in bounds]
+    alive = weakref.ref(batch)
+    block = pack([batch[start:end] for start, end in bounds])
+    del batch
+    assert (alive() is None) == copied
+    [received] = unpack(block)
+    assert [array.tolist() for array in received] == expected

@@ -1,3 +1,4 @@
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -132,6 +133,27 @@ def test_closing_finishes_what_started_and_fails_what_waits(runner):
     assert started.result(0).tolist() == [[0]]
     with pytest.raises(MmpipeError, match="closed"):
         runner.submit(item(2))
+
+
+def test_cores_take_a_batch_each_and_a_lone_batch_takes_them_all():
+    together, seen, usual = threading.Barrier(2), [], torch.get_num_threads()
+
+    class Counting(Echo):
+        def encode(self, data, items):
+            seen.append((int(data[0]), torch.get_num_threads(), os.sched_getscheduler(0)))
+            if data[0]:
+                together.wait(WAIT)
+            return super().encode(data, items)
+
+    family = SimpleNamespace(load_tower=lambda *_: Counting())
+    with closing(TowerRunner(family, "cpu", "float32", 10, cores=2)) as runner:
+        values([runner.submit(item(0))])
+        with runner._changed:
+            futures = [runner.submit(item(number, 10)) for number in (1, 2)]
+        assert values(futures) == [[1] * 10, [2] * 10]
+    torch.set_num_threads(usual)
+    assert sorted(seen) == [(0, 2, os.SCHED_IDLE), (1, 1, os.SCHED_IDLE), (2, 1, os.SCHED_IDLE)]
+    assert os.sched_getscheduler(0) != os.SCHED_IDLE
 
 
 def test_many_threads_each_get_their_own_rows(runner):

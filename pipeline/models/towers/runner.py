@@ -38,7 +38,7 @@ class Entry:
 
 
 class TowerRunner:
-    """One thread gathers batches, one starts them and one delivers them. Callers bound what they have in flight."""
+    """Batches are gathered, started and delivered on separate threads. Callers bound what they have in flight."""
 
     def __init__(
         self,
@@ -47,6 +47,7 @@ class TowerRunner:
         dtype: str,
         batch_tokens: int | None = None,
         gpu_memory: float | None = None,
+        cores: int | None = None,
     ) -> None:
         on_gpu = device == "gpu"
         place = _claim_gpu(gpu_memory) if on_gpu else torch.device("cpu")
@@ -56,13 +57,14 @@ class TowerRunner:
         self._resized = time.monotonic()
         self.encoded = 0
         self.busy_seconds = 0.0
-        self._lane = GpuLane(self.tower) if on_gpu else CpuLane(self.tower)
+        self._lane = GpuLane(self.tower) if on_gpu else CpuLane(self.tower, cores, self._count_batches)
         self._room = threading.Semaphore(self._lane.depth)
+        self._under_way = 0  # batches
         self._changed = threading.Condition()
         self._waiting: deque[Entry] = deque()
         self._waiting_tokens = 0
         self._closed = False
-        self._starter = ThreadPoolExecutor(1, "tower-start")
+        self._starter = ThreadPoolExecutor(self._lane.starters, "tower-start")
         self._deliverer = ThreadPoolExecutor(1, "tower-deliver")
         self._gatherer = threading.Thread(target=self._gather_batches, name="tower-gather", daemon=True)
         self._gatherer.start()
@@ -100,12 +102,28 @@ class TowerRunner:
                 self._resize(min(2 * self.batch_tokens, self._most_tokens))
             if (batch := self._next_batch()) is None:
                 return
-            if wanted := _claim(batch):
-                try:
-                    self._starter.submit(self._start, wanted, self._lane.gather([entry.item for entry in wanted]))
-                except Exception as error:
-                    _fail(wanted, error)
-            self._starter.submit(self._deliverer.submit, self._room.release)
+            wanted = _claim(batch)
+            try:
+                data = self._lane.gather([entry.item for entry in wanted]) if wanted else None
+            except Exception as error:
+                data = None
+                _fail(wanted, error)
+            self._starter.submit(self._run, wanted, data)
+            del batch, wanted, data
+
+    def _run(self, batch: list[Entry], data: torch.Tensor | None) -> None:
+        if data is not None:
+            self._start(batch, data)
+        self._deliverer.submit(self._make_room)
+
+    def _make_room(self) -> None:
+        with self._changed:
+            self._under_way -= 1
+        self._room.release()
+
+    def _count_batches(self) -> int:
+        with self._changed:
+            return self._under_way + min(len(self._waiting), -(-self._waiting_tokens // self.batch_tokens))
 
     def _next_batch(self) -> list[Entry] | None:
         with self._changed:
@@ -129,6 +147,7 @@ class TowerRunner:
                     other_kinds.append(entry)
             self._waiting.extendleft(reversed(other_kinds))
             self._waiting_tokens -= tokens
+            self._under_way += 1
             return batch
 
     @torch.inference_mode()

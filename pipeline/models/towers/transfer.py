@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,18 +20,32 @@ Wait = Callable[[], tuple[torch.Tensor, float]]
 
 
 class CpuLane:
-    depth = 1  # batches that may be gathered and undelivered at once
+    """Runs a batch on each core while there are enough, and at the lowest priority.
 
-    def __init__(self, tower: Tower) -> None:
-        self.tower = tower
+    The threads of one batch spin while they wait for each other, as an engine's do, so two such teams on the same
+    cores would waste a fifth of them.
+    """
+
+    def __init__(self, tower: Tower, cores: int | None, batches: Callable[[], int]) -> None:
+        """`batches` counts those that run or wait. Without `cores`, one runs at a time on torch's own threads."""
+        self.tower, self.cores, self.batches = tower, cores, batches
+        self.starters = cores or 1  # threads that call `start`
+        self.depth = self.starters  # batches that may be gathered and undelivered at once
 
     def gather(self, items: Sequence[Prepared]) -> torch.Tensor:
         return join_bytes(items)
 
     def start(self, data: torch.Tensor, items: Sequence[Prepared]) -> Wait:
+        share = 1.0
+        if self.cores:
+            with suppress(AttributeError, OSError):  # only Linux has it, for each thread
+                os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            threads = max(1, self.cores // self.batches())
+            torch.set_num_threads(threads)
+            share = threads / self.cores
         began = time.perf_counter()
         rows = self.tower.encode(data, items)
-        seconds = time.perf_counter() - began
+        seconds = share * (time.perf_counter() - began)
         return lambda: (rows, seconds)
 
 
@@ -39,6 +55,7 @@ class GpuLane:
     Torch's pinned allocator recycles the host buffers once their copies have finished.
     """
 
+    starters = 1
     depth = 3  # one is gathered, one is queued and one runs
 
     def __init__(self, tower: Tower) -> None:
@@ -47,8 +64,7 @@ class GpuLane:
         torch.cuda.synchronize(tower.device)  # the weights were written on another stream
 
     def gather(self, items: Sequence[Prepared]) -> torch.Tensor:
-        with torch.cuda.device(self.tower.device):
-            return join_bytes(items, pinned=True)
+        return join_bytes(items, pinned=True)
 
     def start(self, data: torch.Tensor, items: Sequence[Prepared]) -> Wait:
         began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

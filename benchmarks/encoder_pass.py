@@ -35,11 +35,11 @@ from tests.support.stand_in import BACKEND
 
 QWEN = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "num_position_embeddings": 2304}
 INKLING = {"text": {"hidden_size": 6144, "num_hidden_layers": 0}}
-# The family, its sizes, the kind of media, and enough items for each core.
+# The family, its sizes, the kind of media, and enough items for four cores: several times what the queues hold.
 TOWERS: dict[str, tuple[str, dict[str, Any], str, int]] = {
-    "qwen3_5-small": ("qwen3_5", {"text": {"hidden_size": 1024}, "vision": QWEN}, "image", 3000),
-    "inkling-image": ("inkling", INKLING, "image", 750),
-    "inkling-audio": ("inkling", INKLING, "audio", 400),
+    "qwen3_5-small": ("qwen3_5", {"text": {"hidden_size": 1024}, "vision": QWEN}, "image", 20_000),
+    "inkling-image": ("inkling", INKLING, "image", 4000),
+    "inkling-audio": ("inkling", INKLING, "audio", 2000),
 }
 SHARD_ROWS = 500
 SAMPLE_RATE = 16_000
@@ -66,11 +66,11 @@ def write_input(folder: Path, kind: str, count: int) -> None:
         pq.write_table(table, folder / f"{start:07}.parquet", compression="none", use_dictionary=False)
 
 
-def steady_rate(timeline: Timeline) -> float:
+def steady_rate(timeline: Timeline, start: float = 0.4, end: float = 0.9) -> float:
     times, done = np.array(timeline).T
     done = done.cumsum()
-    first, last = np.interp([0.4 * done[-1], 0.9 * done[-1]], done, times)
-    return 0.5 * done[-1] / (last - first)
+    first, last = np.interp([start * done[-1], end * done[-1]], done, times)
+    return (end - start) * done[-1] / (last - first)
 
 
 def tower_alone(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
@@ -115,18 +115,19 @@ def mmpipe(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
     return {
         "items_per_second": rate,
         "with_index_pass": summary.rows / (summary.rows / rate + summary.seconds["index"] + summary.seconds["group"]),
+        "rate_of_each_tenth": [round(steady_rate(timeline, tenth / 10, tenth / 10 + 0.1)) for tenth in range(10)],
         "seconds": summary.seconds,
         "busy_seconds": summary.busy_seconds,
     }
 
 
 def plain_ray_data(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
-    """On a quarter of the images, which takes it about as long."""
+    """On a sixth of the images, since it is slower and its queues hold fewer."""
     from benchmarks.plain_ray_data import encode
 
     ray.init(num_cpus=cores, include_dashboard=False)
-    images = pq.read_table(source)
-    sizes = encode(model, images.slice(0, len(images) // 4), cores, gpus)
+    shards = sorted(source.iterdir())
+    sizes = encode(model, pq.read_table(shards[: 1 + len(shards) // 6]), cores, gpus)
     return {"items_per_second": steady_rate([(time.perf_counter(), size) for size in sizes])}
 
 
@@ -137,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tower", choices=TOWERS, default="qwen3_5-small")
     parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])
-    parser.add_argument("--items-per-core", type=int)
+    parser.add_argument("--items", type=int)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--tiny", action="store_true", help="a tiny tower on the CPU, to try the benchmark itself")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
@@ -154,7 +155,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_checkpoint(family, Path(scratch, "model"), **({} if settings.tiny else sizes))
         for cores in settings.cores:
-            write_input(Path(scratch, f"in{cores}"), kind, cores * (settings.items_per_core or items))
+            write_input(Path(scratch, f"in{cores}"), kind, settings.items or round(items * (cores / 4) ** 0.5))
             for side in sides:
                 if side == "tower_alone" and cores != settings.cores[0]:
                     continue

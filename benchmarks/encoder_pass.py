@@ -42,6 +42,7 @@ TOWERS: dict[str, tuple[str, dict[str, Any], str, int]] = {
     "inkling-audio": ("inkling", INKLING, "audio", 2000),
 }
 SHARD_ROWS = 500
+PEER_SHARDS = 12
 SAMPLE_RATE = 16_000
 Timeline = list[tuple[float, int]]  # when, and how many more items were done
 
@@ -122,12 +123,11 @@ def mmpipe(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
 
 
 def plain_ray_data(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
-    """On a sixth of the images, since it is slower and its queues hold fewer."""
+    """On the first shards only, since it is slower and its queues hold fewer images."""
     from benchmarks.plain_ray_data import encode
 
     ray.init(num_cpus=cores, include_dashboard=False)
-    shards = sorted(source.iterdir())
-    sizes = encode(model, pq.read_table(shards[: 1 + len(shards) // 6]), cores, gpus)
+    sizes = encode(model, pq.read_table(sorted(source.iterdir())[:PEER_SHARDS]), cores, gpus)
     return {"items_per_second": steady_rate([(time.perf_counter(), size) for size in sizes])}
 
 

@@ -145,7 +145,7 @@ def _cpus_to_prepare(placement: Placement) -> float:
     """Over one leaves cores for the readers and actors, which reserve none. Without any, a GPU waits for its host."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     roomy = any(node.get("GPU") and node.get("CPU", 0) >= _ROOMY_NODE_CPUS for node in nodes)
-    return 1.25 if placement.device == "gpu" and roomy else 1
+    return 1.2 if placement.device == "gpu" and roomy else 1
 
 
 def _dataset(

@@ -98,7 +98,7 @@ def tower_alone(model: Path, source: Path, cores: int, gpus: int) -> dict[str, A
 
 
 def mmpipe(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
-    timeline: Timeline = []
+    timeline: Timeline = [(time.perf_counter(), 0)]
     advance = Stage.advance
 
     def record(stage: Stage, count: int = 1) -> None:
@@ -116,7 +116,7 @@ def mmpipe(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
     return {
         "items_per_second": rate,
         "with_index_pass": summary.rows / (summary.rows / rate + summary.seconds["index"] + summary.seconds["group"]),
-        "rate_of_each_tenth": [round(steady_rate(timeline, tenth / 10, tenth / 10 + 0.1)) for tenth in range(10)],
+        "by_tenths": [round(steady_rate(timeline, tenth / 10, tenth / 10 + 0.1)) for tenth in range(1, 10)],
         "seconds": summary.seconds,
         "busy_seconds": summary.busy_seconds,
     }

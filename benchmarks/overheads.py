@@ -24,15 +24,15 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.stand_in import StandIn
 
 BATCH = 256  # vLLM's on a GPU, where mmpipe lets half as many again wait
-SHARDS, SHARD_ROWS = 100, 100
+SHARDS, SHARD_ROWS = 60, 100
 
 
 class Watched(StandIn):
-    """Takes half a second or so for each request, and logs when."""
+    """Takes about two seconds for each request, and logs when."""
 
     async def generate(self, prompt: Prompt, sampling: Sampling) -> Completion:
         began = time.monotonic()
-        await asyncio.sleep(random.uniform(0.25, 0.75))
+        await asyncio.sleep(random.uniform(1, 3))
         self.log.write(f"{began} {time.monotonic()}\n")
         return Completion("", (0,), "stop", len(prompt.token_ids))
 

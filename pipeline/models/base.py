@@ -166,7 +166,7 @@ class Family(ABC):
                 f"engine.tensor_parallel is {tensor}, but {self.config.name} can take only "
                 f"{', '.join(map(str, possible))}."
             )
-        most = self.text_config.get("num_hidden_layers", pipeline) if self.takes_pipeline_stages else 1
+        most = max(1, self.text_config.get("num_hidden_layers", pipeline)) if self.takes_pipeline_stages else 1
         if not 1 <= pipeline <= most:
             raise ConfigError(
                 f"engine.pipeline_parallel is {pipeline}, but {self.config.name} can take only "

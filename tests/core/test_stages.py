@@ -87,7 +87,7 @@ def test_the_first_copy_owns_an_item_and_large_items_are_split(tmp_path, index):
     assert [len(item) for item in tables.read_table(second.uri)["requests"]] == [MAX_PROMPTS, 5]
 
 
-@pytest.mark.parametrize(("cache_mib", "encoded"), [(128, 3), (0, 4)])
+@pytest.mark.parametrize(("cache_mib", "encoded"), [(128, 3), (2048, 3), (0, 4)])
 def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib, encoded):
     (tmp_path / "in").mkdir()
     images = [[picture(1), picture(2)], [picture(2), picture(3)]]
@@ -102,6 +102,7 @@ def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib
         encoder.close()
     assert (first.counts + second.counts)["media_encoded"] == encoded
     np.testing.assert_allclose(first.items[0].media[1], second.items[0].media[0], atol=1e-4)
+    assert second.items[0].media[0].flags.owndata == bool(cache_mib)  # or it would keep its whole batch cached
 
 
 def test_the_census_is_exact_when_small_and_close_when_large(tmp_path, index):

@@ -153,6 +153,13 @@ def test_a_size_that_the_model_cannot_take_lists_those_it_can(family, name, tens
         family(name).check_parallel(tensor, pipeline)
 
 
+def test_a_model_without_text_layers_takes_one_stage(tmp_path):
+    family = load(write_checkpoint("inkling", tmp_path, text={"num_hidden_layers": 0}, towers=("audio",)))
+    family.check_parallel(1, 1)
+    with pytest.raises(ConfigError, match=r"only 1\."):
+        family.check_parallel(1, 2)
+
+
 def test_ranks_may_outnumber_key_value_heads_only_evenly(tmp_path):
     sizes = {"num_attention_heads": 12, "num_key_value_heads": 3, "intermediate_size": 96}
     family = load(write_checkpoint("smolvlm", tmp_path, text=sizes))

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
-from pipeline.runtime import dataflow
+from pipeline.runtime import dataflow, pacing
 from pipeline.runtime.actors import EncoderActor, EngineActor
 from pipeline.runtime.cluster import on_node, wait_for_gpus
 from pipeline.runtime.interrupts import before_interrupts
@@ -28,24 +28,11 @@ from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
 from pipeline.stages.group import Work
 from pipeline.stages.ledger import Ledger
-from pipeline.stages.load import Fetcher, Preparer, parcel_rows
+from pipeline.stages.load import Fetcher, Preparer
 from pipeline.stages.parcels import Parcel, pack, unpack
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 
-
-@dataclass(frozen=True)
-class _Pace:
-    parcel_patches: int  # Ray spends some 10 ms on a parcel at each stage, whatever its size
-    encoder_calls: int  # parcels inside one encoder: enough to fill its next batches while one runs
-    encoder_queue: int  # bytes of pixels on their way to one encoder
-    scheduling_seconds: float
-
-
-# A GPU's parcel is about 50 MB of pixels, which it encodes in as little as 30 ms.
-_PACES = {"gpu": _Pace(65_536, 16, 4 << 30, 0.02), "cpu": _Pace(32_768, 10, 0, 0.1)}
-_ROOMY_NODE_CPUS = 8
-_MAX_ENGINE_CALLS = 256
 _STOP_SECONDS = 20.0
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
 
@@ -98,7 +85,7 @@ def infer(
     """Answer the work. `report` gets each finished parcel, with `busy` spread over its pools, and may raise."""
     placement = _no_larger_than_work(placement, [part for _, part in work])
     workers = {
-        "fetch": min(len(work), _readers(cluster, placement)),
+        "fetch": min(len(work), pacing.readers(cluster, placement)),
         "prepare": max(1, cluster.cpus),
         "encoder": placement.encoders.most if placement.encoders else 1,
         "engine": placement.engines.most,
@@ -111,7 +98,7 @@ def infer(
         dataset = _dataset(recipe, state, run, cluster, placement, work, ledger)
         # Ray kills the actors as soon as an exception passes through its iterator, so they are stopped first.
         with (
-            dataflow.scheduling_every(_PACES[placement.device].scheduling_seconds),
+            dataflow.scheduling_every(pacing.PACES[placement.device].scheduling_seconds),
             before_interrupts(stop),
             closing(dataflow.results(dataset)) as parcels,
         ):
@@ -137,17 +124,6 @@ def _no_larger_than_work(placement: Placement, parts: Sequence[Work]) -> Placeme
     return replace(placement, engines=fitted(placement.engines), encoders=encoders)
 
 
-def _readers(cluster: Cluster, placement: Placement) -> int:
-    return max(1, cluster.cpus // 2, 2 * (placement.engines.most - 1))
-
-
-def _cpus_to_prepare(placement: Placement) -> float:
-    """Over one leaves cores for the readers and actors, which reserve none. Without any, a GPU waits for its host."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    roomy = any(node.get("GPU") and node.get("CPU", 0) >= _ROOMY_NODE_CPUS for node in nodes)
-    return 1.2 if placement.device == "gpu" and roomy else 1
-
-
 def _dataset(
     recipe: Recipe,
     state: StateFolder,
@@ -158,32 +134,29 @@ def _dataset(
     ledger: Any,
 ) -> Dataset:
     parts = [part for _, part in work]
-    engines, encoders, pace = placement.engines, placement.encoders, _PACES[placement.device]
+    engines, encoders, pace = placement.engines, placement.encoders, pacing.PACES[placement.device]
     spec = engine_spec(recipe, placement, parts)
     capacity = engine_class(spec.backend).capacity(spec)
     requests = sum(part.requests for part in parts)
     parcel_requests = max(1, min(capacity // 2, math.ceil(requests / (4 * engines.most))))
-    engine_calls = _engine_calls(recipe, parts, capacity, parcel_requests, pace)
-    queues = 2 * (recipe.job.engine.queue_mib << 20) * engines.most + (
-        pace.encoder_queue * encoders.most if encoders else 0
-    )
+    engine_calls = pacing.engine_calls(recipe, parts, capacity, parcel_requests, pace)
 
     # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
     with dataflow.data_context(target_max_block_size=1) as context:
         context.memory_usage_poll_interval_s = None  # or each task starts a thread to measure itself
-        queues = (recipe.job.run.queue_mib or 0) << 20 or queues
-        soft = queues * 3 // 4  # Ray lets the tasks that are running finish past its limit
+        # Ray lets the tasks that are running finish past its limit.
+        soft = pacing.queue_bytes(recipe.job, placement) * 3 // 4
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=soft)
         watch_queues(context, state.output)
         dataset = dataflow.from_values([(shard, part.uri) for shard, part in work])
 
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
     # fusing the stages.
-    readers = TaskPoolStrategy(size=_readers(cluster, placement))
+    readers = TaskPoolStrategy(size=pacing.readers(cluster, placement))
     preparer = Preparer(recipe, for_tower=spec.embedded)
     fetcher = Fetcher(recipe, state, parcel_requests, pace.parcel_patches)
     dataset = dataflow.map_blocks(dataset, _fetch, fetcher, num_cpus=0, compute=readers, label_selector=FOR_READERS)
-    dataset = dataflow.map_blocks(dataset, dataflow.on_values, preparer, num_cpus=_cpus_to_prepare(placement))
+    dataset = dataflow.map_blocks(dataset, dataflow.on_values, preparer, num_cpus=pacing.cpus_to_prepare(placement))
 
     if encoders and spec.max_media:
         encoder = partial(Encoder, recipe, placement.device, encoders.memory, encoders.most, recipe.job.only_embeds)
@@ -194,17 +167,6 @@ def _dataset(
 
     generator = partial(Generator, recipe, spec, AnswerStore(state.answers).add, run, capacity, call_ledger)
     return _map_actors(dataset, EngineActor, generator, engines, engine_calls, engine_options(placement))
-
-
-def _engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int, pace: _Pace) -> int:
-    """Parcels inside one engine: enough for twice the requests that it runs at once, within its byte budget."""
-    items = sum(part.items for part in parts)
-    requests = sum(part.requests for part in parts) / items
-    rows = max(1.0, sum(part.embedding_rows for part in parts) / items)
-    parcel_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family, pace.parcel_patches) / rows))
-    parcel_bytes = parcel_items * rows * recipe.family.hidden_size * 2
-    wanted = math.ceil(2 * capacity / (parcel_items * requests))
-    return max(2, min(wanted, int((recipe.job.engine.queue_mib << 20) // parcel_bytes), _MAX_ENGINE_CALLS))
 
 
 def _map_actors(

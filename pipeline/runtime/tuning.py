@@ -25,7 +25,7 @@ def switch_threads_often() -> None:
 
 @cache
 def freeze_imports() -> None:
-    """Each full garbage collection would otherwise walk all that torch has imported, for a third of a second."""
+    """Each full garbage collection would otherwise walk all that torch has imported, and stall the process."""
     gc.freeze()
 
 

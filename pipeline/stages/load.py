@@ -15,6 +15,7 @@ from pipeline.stages.parcels import Item, Parcel
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
 
+PARCEL_PATCHES = 32_768  # about 25 MB of pixels
 _PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
 
 
@@ -33,7 +34,7 @@ class Fetcher:
     recipe: Recipe
     state: StateFolder
     parcel_requests: int
-    parcel_patches: int = 32_768
+    parcel_patches: int = PARCEL_PATCHES
 
     def __call__(self, source: tuple[Shard, str]) -> Iterator[Parcel]:
         shard, work_uri = source

@@ -64,12 +64,12 @@ class Benchmark:
         sizes = settings.model, settings.rows, settings.max_tiles, settings.max_tokens, settings.tensor_parallel
         self.scratch = scratch / quote(" ".join(map(str, sizes)), safe="")
         self.sides = ["mmpipe", *settings.peers]
-        one_row = [[(10**6, QUESTIONS[0])]]
+        one_row = {0: [(10**6, QUESTIONS[0])]}
         self.timed("mmpipe", "warm-up", one_row, 0)  # no side pays for reading the libraries from disk
         self.startup = {side: self.timed(side, "start-up", one_row, 0)["seconds"] for side in self.sides}
 
-    def timed(self, side: str, name: str, shards: list[Pairs], cached: int, after: str = "") -> dict[str, Any]:
-        """Run a side on these shards, added to the input and output of the run that `after` names."""
+    def timed(self, side: str, name: str, shards: dict[int, Pairs], cached: int, after: str = "") -> dict[str, Any]:
+        """Run a side on these shards, written over a copy of the run that `after` names."""
         folder = self.scratch / f"{name}-{side}-{cached}"
         record = folder / "run.json"
         if not record.exists():
@@ -77,8 +77,8 @@ class Benchmark:
             if after:
                 earlier = self.scratch / f"{after}-{side}-{cached}"
                 shutil.copytree(earlier, folder, ignore=shutil.ignore_patterns(record.name))
-            for number, pairs in enumerate(shards):
-                write_rows(folder / f"in/{name}-{number}.parquet", pairs)
+            for number, pairs in shards.items():
+                write_rows(folder / f"in/{after or name}-{number}.parquet", pairs)
             command = [sys.executable, "-m", "benchmarks.end_to_end", *sys.argv[1:], "--one", side, folder, str(cached)]
             started = time.perf_counter()
             result = subprocess.run(command, capture_output=True, text=True)
@@ -96,10 +96,10 @@ class Benchmark:
         images = len({number for number, _ in pairs})
         cached = 0 if self.settings.default_caches else max(1, images // 10)
         if name == "nightly":  # a peer has no memory of last night, so it takes as long again
-            last_night, tonight = self.run("distinct"), [[(rows + row, QUESTIONS[0]) for row in range(new)]]
+            last_night, tonight = self.run("distinct"), {1: [(rows + row, QUESTIONS[0]) for row in range(new)]}
             return last_night | {"mmpipe": self.timed("mmpipe", name, tonight, cached, after="distinct")}
         sides = [side for side in self.sides if side != "vllm_by_hand" or images < rows]
-        return {side: self.timed(side, name, [pairs[:-new], pairs[-new:]], cached) for side in sides}
+        return {side: self.timed(side, name, {0: pairs[:-new], 1: pairs[-new:]}, cached) for side in sides}
 
     def measure(self, name: str) -> dict[str, Any]:
         runs = self.run(name)

@@ -28,11 +28,11 @@ SHARDS, SHARD_ROWS = 60, 100
 
 
 class Watched(StandIn):
-    """Takes about two seconds for each request, and logs when."""
+    """Takes two seconds for a typical request and eight for the longest, and logs when."""
 
     async def generate(self, prompt: Prompt, sampling: Sampling) -> Completion:
         began = time.monotonic()
-        await asyncio.sleep(random.uniform(1, 3))
+        await asyncio.sleep(min(random.expovariate(1 / 2), 8))
         self.log.write(f"{began} {time.monotonic()}\n")
         return Completion("", (0,), "stop", len(prompt.token_ids))
 

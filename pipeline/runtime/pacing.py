@@ -24,6 +24,7 @@ class Pace:
 # A GPU encodes a parcel in as little as 30 ms.
 PACES = {"gpu": Pace(2 * PARCEL_PATCHES, 16, 4096, 0.02), "cpu": Pace(PARCEL_PATCHES, 10, 0, 0.1)}
 _ROOMY_NODE_CPUS = 8
+_CAPACITIES_HELD = 4
 _MAX_ENGINE_CALLS = 256
 
 
@@ -45,11 +46,15 @@ def queue_bytes(job: Job, placement: Placement) -> int:
 
 
 def engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int, pace: Pace) -> int:
-    """Parcels inside one engine: enough for twice the requests that it runs at once, within its byte budget."""
+    """Parcels inside one engine, within its byte budget.
+
+    Each stays until its longest answer ends, so it takes several times the engine's capacity to keep its batch full.
+    """
     items = sum(part.items for part in parts)
     requests = sum(part.requests for part in parts) / items
     rows = max(1.0, sum(part.embedding_rows for part in parts) / items)
-    parcel_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family, pace.parcel_patches) / rows))
-    parcel_bytes = parcel_items * rows * recipe.family.hidden_size * 2
-    wanted = math.ceil(2 * capacity / (parcel_items * requests))
+    most_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family, pace.parcel_patches) / rows))
+    parcel_items = items / sum(math.ceil(part.items / most_items) for part in parts)  # a shard's end closes one too
+    parcel_bytes = min(most_items, max(part.items for part in parts)) * rows * recipe.family.hidden_size * 2
+    wanted = math.ceil(_CAPACITIES_HELD * capacity / (parcel_items * requests))
     return max(2, min(wanted, int((recipe.job.engine.queue_mib << 20) // parcel_bytes), _MAX_ENGINE_CALLS))

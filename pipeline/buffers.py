@@ -12,7 +12,7 @@ def runs(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The same bytes in order, with neighbours in memory merged. Valid only while `parts`, flat uint8, are alive."""
     found: list[tuple[np.ndarray, int]] = []
     end: int | None = None
-    for part in parts:
+    for part in filter(len, parts):
         address = part.ctypes.data if part.flags.c_contiguous else None
         if address and address == end:
             found[-1] = found[-1][0], found[-1][1] + len(part)

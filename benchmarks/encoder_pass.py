@@ -27,9 +27,9 @@ import pyarrow.parquet as pq
 import ray
 
 import pipeline
-import pipeline.runtime  # its settings hold for the peer's Ray too
 from benchmarks.photos import jpegs
 from pipeline.progress import Stage
+from pipeline.runtime.nodes import NODE_SETTINGS
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stand_in import BACKEND
 
@@ -161,7 +161,7 @@ def main() -> None:
                     continue
                 flags = ["--folder", scratch, "--cores", str(cores), "--sides", side]
                 command = [sys.executable, "-m", "benchmarks.encoder_pass", *sys.argv[1:], *flags]
-                done = subprocess.run(command, capture_output=True, text=True)
+                done = subprocess.run(command, capture_output=True, text=True, env=NODE_SETTINGS | os.environ)
                 found = [line for line in done.stdout.splitlines() if line.startswith('{"side"')]
                 if not found:
                     raise SystemExit(f"{side} failed:\n{done.stderr[-3000:]}")

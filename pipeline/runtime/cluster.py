@@ -15,7 +15,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.runtime.nodes import FOR_ENCODERS, FOR_ENGINES, declared_groups
+from pipeline.runtime.nodes import FOR_ENCODERS, FOR_ENGINES, NODE_SETTINGS, declared_groups
 from pipeline.runtime.placement import Cluster, Placement
 
 _UNLIMITED_NODES = 1000
@@ -29,7 +29,8 @@ def connected() -> Iterator[None]:
         yield
         return
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    for name, value in (NODE_SETTINGS | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}).items():
+        os.environ.setdefault(name, value)
     try:
         ray.init(include_dashboard=False)
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():

@@ -84,14 +84,9 @@ def infer(
 ) -> None:
     """Answer the work. `report` gets each finished parcel, with `busy` spread over its pools, and may raise."""
     placement = _no_larger_than_work(placement, [part for _, part in work])
-    workers = {
-        "fetch": min(len(work), pacing.readers(cluster, placement)),
-        "prepare": max(1, cluster.cpus),
-        "encoder": placement.encoders.most if placement.encoders else 1,
-        "engine": placement.engines.most,
-    }
     if placement.device == "gpu":
         wait_for_gpus(placement, recipe.job.run.gpu_wait_seconds)
+    workers = pacing.workers(cluster, placement, len(work))
     ledger = ray.remote(Ledger).options(**on_node(ray.get_runtime_context().get_node_id())).remote()
     stop = partial(_stop_engines, ledger)
     try:

@@ -39,6 +39,16 @@ def cpus_to_prepare(placement: Placement) -> float:
     return 1.2 if placement.device == "gpu" and roomy else 1
 
 
+def workers(cluster: Cluster, placement: Placement, shards: int) -> dict[str, int]:
+    """How many work side by side at each stage, at most."""
+    return {
+        "fetch": min(shards, readers(cluster, placement)),
+        "prepare": max(1, int(cluster.cpus / cpus_to_prepare(placement))),
+        "encoder": placement.encoders.most if placement.encoders else 1,
+        "engine": placement.engines.most,
+    }
+
+
 def queue_bytes(job: Job, placement: Placement) -> int:
     for_engines = 2 * job.engine.queue_mib * placement.engines.most
     for_encoders = PACES[placement.device].encoder_queue_mib * placement.encoders.most if placement.encoders else 0

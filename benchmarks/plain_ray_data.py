@@ -4,7 +4,6 @@ Actors run the processor and ship 16-bit patches. The stock tower waits on the h
 actors share the card, and each has two threads.
 """
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 import torch
-from PIL import Image
+from torchvision.io import decode_jpeg
 
 BATCH = 32
 
@@ -26,7 +25,8 @@ class Preprocess:
 
     def __call__(self, batch: dict[str, Any]) -> pa.Table:
         """One row, which Ray passes on without converting it."""
-        inputs = self.processor([Image.open(io.BytesIO(data)) for data in batch["image"]], return_tensors="pt")
+        images = [decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8)) for data in batch["image"]]
+        inputs = self.processor(images, return_tensors="pt")
         patches = inputs["pixel_values"].bfloat16().view(torch.int16).numpy().ravel()
         row = pa.LargeListArray.from_arrays([0, len(patches)], patches)
         return pa.table({"patches": row, "grids": [inputs["image_grid_thw"].tolist()]})

@@ -35,6 +35,12 @@ def to_srgb(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
     return canvas
 
 
+def needs_transform(image: Image.Image) -> bool:
+    """Whether an opaque image's profile changes its colours."""
+    profile = image.info.get("icc_profile")
+    return isinstance(profile, bytes) and _transform(profile, image.mode) is not None
+
+
 def _scale_transparent_colour(image: Image.Image) -> None:
     """Pillow brings a PNG's pixels to 8 bits, but leaves its transparent colour at the stored depth."""
     colour = image.info.get("transparency")

@@ -8,19 +8,22 @@ import warnings
 from collections.abc import Callable
 from typing import IO, TypeVar, cast
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from pipeline.errors import RowError
+from pipeline.keys import hash_bytes
+from pipeline.media import jpeg
 from pipeline.media.colour import to_srgb
 from pipeline.media.config import MediaConfig
 from pipeline.media.repair import drop_metadata
 from pipeline.media.sniff import explain_unknown
 
 T = TypeVar("T")
+Picture = Image.Image | np.ndarray  # as its decoder gave it, since converting costs a copy
 
 # Pillow knows more, but some of those run other programs on the data.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
-_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,9 +38,11 @@ warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg|Png)ImagePlugin")  # 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def decode(data: bytes, config: MediaConfig) -> Image.Image:
-    def normalise(image: Image.Image, orientation: int) -> Image.Image:
-        if image.format in ("JPEG", "MPO") and _ends_early(image, data):
+def decode(data: bytes, config: MediaConfig) -> Picture:
+    def normalise(image: Image.Image, orientation: int) -> Picture:
+        if orientation == 1 and (pixels := jpeg.decode_plain(image, data)) is not None:
+            return pixels
+        if image.format in jpeg.FORMATS and jpeg.ends_early(image, data):
             raise RowError("undecodable", "the image is truncated")
         image = to_srgb(image, config.background_rgb)
         return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
@@ -54,10 +59,20 @@ def measure(data: bytes, config: MediaConfig) -> tuple[int, int]:
     return _read(data, config, size)
 
 
-def hash_pixels(image: Image.Image) -> str:
-    """The key of the image as a PPM file, which is its size and then its pixels. They are never copied whole."""
+def size_of(picture: Picture) -> tuple[int, int]:
+    return (picture.shape[1], picture.shape[0]) if isinstance(picture, np.ndarray) else picture.size
+
+
+def as_image(picture: Picture) -> Image.Image:
+    return Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
+
+
+def hash_pixels(picture: Picture) -> str:
+    """The key of the picture as a PPM file, which is its size and then its pixels. They are never copied whole."""
+    if isinstance(picture, np.ndarray):
+        return hash_bytes(b"P6\n%d %d\n255\n" % size_of(picture), picture.data)
     hasher = hashlib.sha256()
-    image.save(cast(IO[bytes], types.SimpleNamespace(write=hasher.update)), "PPM")
+    picture.save(cast(IO[bytes], types.SimpleNamespace(write=hasher.update)), "PPM")
     return hasher.hexdigest()[:32]
 
 
@@ -82,21 +97,6 @@ def _read(data: bytes, config: MediaConfig, use: Callable[[Image.Image, int], T]
         if isinstance(error, UnidentifiedImageError):
             raise RowError("undecodable", explain_unknown(data)) from None
         raise RowError("undecodable", f"the image cannot be decoded ({str(error).strip()})") from None
-
-
-def _ends_early(image: Image.Image, data: bytes) -> bool:
-    """libjpeg makes up the rest of a cut JPEG that was padded with zeros, or closed with an end marker."""
-    if data.endswith(bytes(32)) and data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN):
-        return True
-    if image.getpixel((image.width - 1, image.height - 1)) not in (128, (128, 128, 128)):
-        return False
-    # That is the grey which it fills with. A whole picture is the same whatever follows its last block.
-    body, end, trailer = data.rpartition(_JPEG_END)
-    try:
-        other = Image.open(io.BytesIO(body + bytes(range(1, 255)) + end + trailer), formats=["JPEG"])
-        return other.tobytes() != image.tobytes()
-    except OSError:
-        return False
 
 
 @functools.cache

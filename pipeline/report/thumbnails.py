@@ -93,7 +93,7 @@ def _explain(origin: IndexedShard, error: RowError) -> str:
 
 
 def _shrink(data: bytes, job: Job) -> str:
-    image = images.decode(data, job.media)
+    image = images.as_image(images.decode(data, job.media))
     image.thumbnail((_SIDE, _SIDE))
     file = io.BytesIO()
     image.save(file, "WEBP", quality=70, method=2)

@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.runtime.pacing import PACES, engine_calls
+from pipeline.runtime.pacing import PACES, engine_calls, workers
+from pipeline.runtime.placement import Cluster, Placement, Pool
 
 
 @pytest.mark.parametrize(
@@ -14,3 +15,10 @@ def test_an_engine_holds_four_times_its_capacity_however_small_the_shards(shard_
     recipe = SimpleNamespace(job=job, family=SimpleNamespace(patches_per_row=4, hidden_size=512))
     parts = [SimpleNamespace(items=shard_items, requests=shard_items, embedding_rows=64 * shard_items)] * 3
     assert engine_calls(recipe, parts, 256, 128, PACES["gpu"]) == calls
+
+
+@pytest.mark.parametrize(("device", "cpus", "tasks"), [("gpu", 16, 13), ("gpu", 4, 4), ("cpu", 16, 16)])
+def test_resizing_time_is_spread_over_the_tasks_that_fit(monkeypatch, device, cpus, tasks):
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": cpus, "GPU": 1}}])
+    placement = Placement("vllm", device, Pool(1, 1), Pool(1, 1))
+    assert workers(Cluster(cpus, 1, 1, False, "gpu"), placement, 3)["prepare"] == tasks

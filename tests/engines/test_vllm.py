@@ -11,7 +11,7 @@ import pytest
 from pipeline.engines.trial import answer_cases, make_prompts
 from pipeline.errors import ConfigError, EngineDeadError, RowError
 from pipeline.models import open_family
-from pipeline.records import Sampling
+from pipeline.records import Sampling, Tap
 from tests.engines.behaviour import CHECKS
 from tests.engines.probe import describe_model
 from tests.engines.support import (
@@ -134,6 +134,18 @@ def test_a_killed_core_is_a_dead_engine_and_closing_restores_the_process(host, f
     assert not {"MMPIPE_VLLM_PLUGIN", "TORCHDYNAMO_DISABLE", "VLLM_CPU_OMP_THREADS_BIND"} & set(host.run(kill))
     with pytest.raises(ConfigError, match="both split and stock"):
         host.start(family, replace(SPEC, embedded=False))
+
+
+@pytest.mark.long
+def test_a_lost_embedding_is_sent_again_for_hidden_states_too(host, family, prompts):
+    async def drift(engine, lost, sound):
+        await engine.llm.renderer.render_cmpl_async([await engine._request(lost)])
+        states = [await engine.hidden_states(prompt, Tap((-1,), "last")) for prompt in (lost, sound)]
+        return *states, next(engine._numbers)
+
+    host.start(family, replace(SPEC, generates=False, tapped_layers=frozenset({-1})))
+    found, expected, attempts = host.run(drift, rekeyed(prompts[0], "lost"), prompts[0])
+    assert attempts == 3 and found == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_failed_start_gives_its_cause_and_the_way_round(host, tmp_path):

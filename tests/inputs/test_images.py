@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageFile
 
 from pipeline.errors import ConfigError, RowError
 from pipeline.keys import hash_bytes
-from pipeline.media import decode, identify
+from pipeline.media import decode, identify, jpeg
 from pipeline.media.config import MediaConfig
 from tests.inputs.helpers import encode, pixels, png, seeded
 
@@ -260,6 +260,30 @@ def test_equal_pictures_give_equal_keys(seed, width, height, kind, orientation, 
     data = encode(stored, kind, exif=exif(orientation), **LOSSLESS[kind])
     assert np.array_equal(see(data), picture)
     assert identify(data, DEFAULTS).key == identify(encode(picture), DEFAULTS).key
+
+
+JPEG_OPTIONS = [{"subsampling": number} for number in range(3)]
+JPEG_OPTIONS += [
+    {"progressive": True},
+    {"keep_rgb": True},
+    {"restart_marker_blocks": 1},
+    {"icc_profile": srgb_profile()},
+]
+
+
+@seeded(200)
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from(["RGB", "L"]), st.sampled_from(JPEG_OPTIONS))
+def test_the_quick_jpeg_decoder_gives_pillows_pixels_and_key(width, height, mode, options):
+    data = encode(Image.fromarray(pixels(width, width, height)).convert(mode), "JPEG", **options)
+    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+    assert np.array_equal(jpeg.decode_plain(Image.open(io.BytesIO(data)), data), expected)
+    ours, lossless = (identify(file, DEFAULTS, look=True) for file in (data, encode(expected)))
+    assert (ours.key, ours.width, ours.height, ours.look) == (lossless.key, width, height, lossless.look)
+
+
+def test_a_jpeg_with_stray_bytes_between_its_segments_is_whole():
+    clean = encode(quadrants(), "JPEG")
+    assert np.array_equal(see(clean.replace(b"\xff\xda", b"stray\xff\xda")), see(clean))
 
 
 @seeded(80)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _AUDIO_RATE = 16_000
 _CANDIDATES_A_CALL = 128  # vLLM's limit
+# A request that is refused or cancelled on its way leaves its media marked as sent.
+# The next one to show them ends in an error, which clears the mark.
 _ATTEMPTS = 3
 
 
@@ -102,13 +104,16 @@ class VllmEngine(Engine):
         request, llm = await self._request(prompt), self._running()
         adapted = None if prompt.adapter is None else self._launch.adapters[prompt.adapter]
         params = PoolingParams(task="token_embed", use_activation=False)
-        try:
-            (rendered,) = await llm.renderer.render_cmpl_async([request])
-            *_, output = [part async for part in llm.encode(rendered, params, str(next(self._numbers)), adapted)]
-        except Exception as error:
-            raise self._blame(llm, error) from error
-        states = output.outputs.data[tap.positions(output.prompt_token_ids)]
-        return states.float().expand(len(tap.layers), -1, -1).numpy()
+        for _ in range(_ATTEMPTS):
+            try:
+                (rendered,) = await llm.renderer.render_cmpl_async([dict(request)])
+                *_, output = [part async for part in llm.encode(rendered, params, str(next(self._numbers)), adapted)]
+            except Exception as error:
+                raise self._blame(llm, error) from error
+            if output.outputs.data.numel():
+                states = output.outputs.data[tap.positions(output.prompt_token_ids)]
+                return states.float().expand(len(tap.layers), -1, -1).numpy()
+        raise self._gave_up()
 
     async def _request(self, prompt: Prompt) -> dict[str, Any]:
         if self.spec.embedded:
@@ -153,8 +158,6 @@ class VllmEngine(Engine):
         adapted = None if adapter is None else self._launch.adapters[adapter]
         try:
             params = self._params(sampling, scored)
-            # A request that is refused or cancelled on its way leaves its media marked as sent.
-            # The next one to show them ends in an error, which clears the mark.
             for _ in range(_ATTEMPTS):
                 answer = Answer(self.family, sampling)
                 (rendered,) = await llm.renderer.render_cmpl_async([dict(request)])
@@ -168,8 +171,7 @@ class VllmEngine(Engine):
                             return answer, output
         except Exception as error:
             raise self._blame(llm, error) from error
-        self._running()
-        raise RowError("refused", "vLLM ended the request with an internal error.", transient=True)
+        raise self._gave_up()
 
     def _params(self, sampling: Sampling, scored: list[int] | None) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -195,6 +197,10 @@ class VllmEngine(Engine):
         if self.llm is None:
             raise EngineDeadError("The vLLM engine is not running.")
         return self.llm
+
+    def _gave_up(self) -> RowError:
+        self._running()
+        return RowError("refused", "vLLM ended the request with an internal error.", transient=True)
 
     def _blame(self, llm: Any, error: Exception) -> Exception:
         from vllm.exceptions import VLLMClientError

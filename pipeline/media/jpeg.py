@@ -1,0 +1,42 @@
+"""JPEGs: a quick way to decode the usual ones, and a check for those that were cut short."""
+
+import io
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from pipeline.media.colour import needs_transform
+
+FORMATS = ("JPEG", "MPO")
+_SCAN, _END = b"\xff\xda", b"\xff\xd9"
+
+
+def decode_plain(image: Image.Image, data: bytes) -> np.ndarray | None:
+    """The pixels that Pillow would give, without its copies to and from four bytes a pixel.
+
+    None if the colours need converting, or if libjpeg has any complaint.
+    """
+    if image.format not in FORMATS or image.mode not in ("RGB", "L") or needs_transform(image):
+        return None
+    room = np.empty((image.height, image.width, 3), np.uint8)  # the size that was checked against the limit
+    try:
+        pixels = simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False, buffer=room, strict=True)
+    except ValueError:
+        return None
+    return room if pixels.shape == room.shape else None
+
+
+def ends_early(image: Image.Image, data: bytes) -> bool:
+    """libjpeg makes up the rest of a cut JPEG that was padded with zeros, or closed with an end marker."""
+    if data.endswith(bytes(32)) and data.rfind(_END) < data.rfind(_SCAN):
+        return True
+    if image.getpixel((image.width - 1, image.height - 1)) not in (128, (128, 128, 128)):
+        return False
+    # That is the grey which it fills with. A whole picture is the same whatever follows its last block.
+    body, end, trailer = data.rpartition(_END)
+    try:
+        other = Image.open(io.BytesIO(body + bytes(range(1, 255)) + end + trailer), formats=["JPEG"])
+        return other.tobytes() != image.tobytes()
+    except OSError:
+        return False

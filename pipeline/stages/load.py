@@ -1,5 +1,6 @@
 """Step 3, on CPUs: read the media that a shard owns, then decode and resize it."""
 
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ class Preparer:
     for_tower: bool  # otherwise the engine does its own resizing
 
     def __call__(self, parcel: Parcel) -> Parcel:
-        started = time.perf_counter()
+        started, modules = time.perf_counter(), len(sys.modules)
         prepared: dict[str, Any] = {}  # items may share a picture, such as an example's
         for item in parcel.items:
             try:
@@ -108,6 +109,8 @@ class Preparer:
                 item.media = [prepared[info.key] for info in item.infos]
             except RowError as error:
                 item.media, item.error = [], error
+            if len(sys.modules) > modules:  # a new worker has imported torch, which counts as loading
+                started, modules = time.perf_counter(), len(sys.modules)
         return _timed(parcel, "prepare", started)
 
     def _prepare(self, data: bytes, info: MediaInfo) -> Any:

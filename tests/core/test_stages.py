@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ from pipeline.stages.encode import Encoder
 from pipeline.stages.group import MAX_PROMPTS, Grouper
 from pipeline.stages.index import Indexer
 from pipeline.stages.load import Fetcher, Preparer
-from pipeline.stages.parcels import Parcel, pack, unpack
+from pipeline.stages.parcels import Item, Parcel, pack, unpack
 from pipeline.state.census import count_distinct
 from pipeline.state.folder import StateFolder
 from pipeline.tasks.choices import choice_probabilities
@@ -103,6 +104,19 @@ def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib
     assert (first.counts + second.counts)["media_encoded"] == encoded
     np.testing.assert_allclose(first.items[0].media[1], second.items[0].media[0], atol=1e-4)
     assert second.items[0].media[0].flags.owndata == bool(cache_mib)  # or it would keep its whole batch cached
+
+
+def test_a_workers_imports_are_not_counted_as_resizing(monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def prepare(*_):
+        clock.now += 1 if "a_large_library" in sys.modules else 100
+        monkeypatch.setitem(sys.modules, "a_large_library", sys)
+
+    monkeypatch.setattr("pipeline.stages.load.time", clock)
+    monkeypatch.setattr(Preparer, "_prepare", prepare)
+    parcels = [Parcel([Item([SimpleNamespace(key=key)], [], [b""]) for key in "abc"]) for _ in range(2)]
+    assert [Preparer(None, True)(parcel).busy["prepare"] for parcel in parcels] == [2, 3]
 
 
 def test_the_census_is_exact_when_small_and_close_when_large(tmp_path, index):

@@ -104,6 +104,8 @@ class Benchmark:
     def measure(self, name: str) -> dict[str, Any]:
         runs = self.run(name)
         rates = {side: (self.settings.rows - 1) / (run["seconds"] - self.startup[side]) for side, run in runs.items()}
+        shared = self.settings.rows - (self.settings.rows // 10 if name == "nightly" else 0)  # peers saw last night's
+        ours = runs["mmpipe"]["answers"][:shared]
         return {
             side: {
                 "seconds": round(run["seconds"], 1),
@@ -112,7 +114,8 @@ class Benchmark:
                 "rate_ratio": round(rates["mmpipe"] / rates[side], 2),
                 "wall_ratio": round(run["seconds"] / runs["mmpipe"]["seconds"], 2),
                 "answer_tokens": sum(tokens for _, tokens in run["answers"]),
-                "equal_answers": sum(a == b for a, b in zip(run["answers"], runs["mmpipe"]["answers"], strict=True)),
+                "equal_answers": sum(a == b for a, b in zip(run["answers"][:shared], ours, strict=True)),
+                "compared_answers": shared,
             }
             for side, run in runs.items()
         }
@@ -140,7 +143,9 @@ def main() -> None:
 
     open_family(ModelConfig(settings.model)).checkpoint.folder()  # no side pays for the download
     line = "{seconds:6.0f} s, {startup_seconds:3.0f} of them start-up, {rows_per_second:7.2f} rows/s; mmpipe has "
-    line += "{rate_ratio:.2f}x the rate, {wall_ratio:.2f}x by wall time; {equal_answers} answers equal"
+    line += (
+        "{rate_ratio:.2f}x the rate, {wall_ratio:.2f}x by wall time; {equal_answers}/{compared_answers} answers equal"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(settings, settings.keep or Path(scratch))
         for name in settings.workloads:

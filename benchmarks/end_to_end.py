@@ -63,6 +63,7 @@ class Benchmark:
         self.settings = settings
         sizes = settings.model, settings.rows, settings.max_tiles, settings.max_tokens, settings.tensor_parallel
         self.scratch = scratch / quote(" ".join(map(str, sizes)), safe="")
+        self.new_rows = settings.rows // 10  # of the nightly rerun
         self.sides = ["mmpipe", *settings.peers]
         one_row = {0: [(10**6, QUESTIONS[0])]}
         self.timed("mmpipe", "warm-up", one_row, 0)  # no side pays for reading the libraries from disk
@@ -92,7 +93,7 @@ class Benchmark:
 
     def run(self, name: str) -> dict[str, Any]:
         rows = self.settings.rows
-        pairs, new = workload_rows(name, rows), rows // 10
+        pairs, new = workload_rows(name, rows), self.new_rows
         images = len({number for number, _ in pairs})
         cached = 0 if self.settings.default_caches else max(1, images // 10)
         if name == "nightly":  # a peer has no memory of last night, so it takes as long again
@@ -104,8 +105,8 @@ class Benchmark:
     def measure(self, name: str) -> dict[str, Any]:
         runs = self.run(name)
         rates = {side: (self.settings.rows - 1) / (run["seconds"] - self.startup[side]) for side, run in runs.items()}
-        shared = self.settings.rows - (self.settings.rows // 10 if name == "nightly" else 0)  # peers saw last night's
-        ours = runs["mmpipe"]["answers"][:shared]
+        shared = self.settings.rows - (self.new_rows if name == "nightly" else 0)  # peers saw last night's
+        ours = runs["mmpipe"]["answers"]
         return {
             side: {
                 "seconds": round(run["seconds"], 1),
@@ -114,7 +115,7 @@ class Benchmark:
                 "rate_ratio": round(rates["mmpipe"] / rates[side], 2),
                 "wall_ratio": round(run["seconds"] / runs["mmpipe"]["seconds"], 2),
                 "answer_tokens": sum(tokens for _, tokens in run["answers"]),
-                "equal_answers": sum(a == b for a, b in zip(run["answers"][:shared], ours, strict=True)),
+                "equal_answers": sum([a == b for a, b in zip(run["answers"], ours, strict=True)][:shared]),
                 "compared_answers": shared,
             }
             for side, run in runs.items()

@@ -39,13 +39,14 @@ def identify(
         samples = audio.decode(data, config)
         key = hash_bytes(b"audio\n", samples.data) if by == "pixels" else hash_values(kind, digest)
         return MediaInfo(key, kind, len(samples), 1, digest)
-    file_key = hash_values(kind, digest, config.background_rgb)
-    if by != "pixels" and not look:
-        return MediaInfo(file_key, kind, *images.measure(data, config), digest)
-    picture = images.decode(data, config)
-    key = images.hash_pixels(picture) if by == "pixels" else file_key
-    appearance = look_of(images.as_image(picture)) if look else None
-    return MediaInfo(key, kind, *images.size_of(picture), digest, look=appearance)
+    picture = images.decode(data, config) if by == "pixels" or look else None
+    if picture is not None and by == "pixels":
+        key = images.hash_pixels(picture)
+    else:
+        key = hash_values(kind, digest, config.background_rgb)
+    width, height = images.measure(data, config) if picture is None else images.size_of(picture)
+    appearance = look_of(images.as_image(picture)) if picture is not None and look else None
+    return MediaInfo(key, kind, width, height, digest, look=appearance)
 
 
 def check_size(size: int, config: MediaConfig) -> None:

@@ -24,7 +24,7 @@ def to_srgb(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
     elif image.mode not in ("RGB", "L", "CMYK", "LAB"):
         image = image.convert("RGB")
 
-    if profile and isinstance(profile, bytes) and (transform := _transform(profile, image.mode)):
+    if transform := profile_transform(profile, image.mode):
         image = transform.apply(image)
     elif image.mode != "RGB":
         image = image.convert("RGB")
@@ -35,10 +35,9 @@ def to_srgb(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
     return canvas
 
 
-def needs_transform(image: Image.Image) -> bool:
-    """Whether an opaque image's profile changes its colours."""
-    profile = image.info.get("icc_profile")
-    return isinstance(profile, bytes) and _transform(profile, image.mode) is not None
+def profile_transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """From an image's `icc_profile`, whatever that holds, to sRGB. None if there is nothing to apply."""
+    return _transform(profile, mode) if profile and isinstance(profile, bytes) else None
 
 
 def _scale_transparent_colour(image: Image.Image) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from pipeline.media.colour import needs_transform
+from pipeline.media.colour import profile_transform
 
 FORMATS = ("JPEG", "MPO")
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
@@ -17,7 +17,9 @@ def decode_plain(image: Image.Image, data: bytes) -> np.ndarray | None:
 
     None if the colours need converting, or if libjpeg has any complaint.
     """
-    if image.format not in FORMATS or image.mode not in ("RGB", "L") or needs_transform(image):
+    if image.format not in FORMATS or image.mode not in ("RGB", "L"):
+        return None
+    if profile_transform(image.info.get("icc_profile"), image.mode):
         return None
     room = np.empty((image.height, image.width, 3), np.uint8)  # the size that was checked against the limit
     try:

@@ -4,17 +4,9 @@ from pathlib import Path
 
 import pytest
 
-# Set before Ray, vLLM or an S3 client is imported: they keep all test traffic on loopback.
-os.environ.update(
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    VLLM_NO_USAGE_STATS="1",
-    VLLM_HOST_IP="127.0.0.1",
-    DO_NOT_TRACK="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    AWS_EC2_METADATA_DISABLED="true",
-    GLOO_SOCKET_IFNAME="lo",
-)
+from benchmarks.loopback import keep_to_loopback
+
+keep_to_loopback()
 # Ray's workers and the commands under test import the stand-in engine from here.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 

@@ -49,7 +49,7 @@ class RunConfig:
     update: bool = False  # redo an output whose settings differ
     retry_failed: bool = False
     max_error_rate: float = 1.0
-    wave_shards: int = 256  # in the first wave; later ones grow
+    wave_shards: int | None = None  # in the first wave; later ones grow. Unset follows the CPUs
     partition_rows: int = 250_000  # requests in one shuffle partition
     queue_mib: int | None = None  # data between stages
     lease_seconds: float = 60.0

@@ -11,7 +11,7 @@ from pipeline.progress import Progress, Stage
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.runtime import dataflow
-from pipeline.stages.group import Grouper, Work
+from pipeline.stages.group import UNDER_WAY, Grouper, Work
 from pipeline.stages.index import Indexer
 from pipeline.stages.marks import Marker
 from pipeline.state.changes import refuse_changes, stored_settings, stored_source
@@ -19,7 +19,8 @@ from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Entry, Indexed, Manifest
 from pipeline.tasks.prompts import Prompter
 
-_WAVE_GROWTH = 16  # waves double up to this many times the first, since each one loads the model again
+_WAVE_GROWTH = 32  # waves grow up to this many times the first, since each one reads the stored answers' keys
+_SHARDS_SEARCHED = 256  # for a column that a prompt names, before the job is refused
 _NEAR_WEIGHT = 4  # a picture's bands are about as large as this many requests
 
 
@@ -64,20 +65,29 @@ class Planner:
         retry_all = self.recipe.job.run.retry_failed and entry.published.rows_failed
         return not (entry.indexed.retry or entry.published.retry or retry_all)
 
-    def waves(self, whole: bool = False) -> Iterator[list[Entry]]:
-        """Index the shards that need work, and yield them a wave at a time."""
+    def waves(self, first: int | None) -> Iterator[list[Entry]]:
+        """Index the shards that need work, and yield them a wave at a time: `first` of them, then more. None is all."""
         if self.recipe.job.input.limit is not None:
             yield self._checked(self._index_first_rows(self.recipe.job.input.limit))
             return
         waiting = [entry for entry in self.manifest.entries.values() if not self.is_done(entry)]
         # A cluster of copies may reach into any shard.
-        size = first = len(waiting) if whole or self.recipe.job.marks_copies else self.recipe.job.run.wave_shards
+        size = first = len(waiting) if first is None or self.recipe.job.marks_copies else first
+        wave: list[Entry] = []
         while waiting:
-            wave, waiting = waiting[:size], waiting[size:]
-            with self.progress.stage("index", len(wave), "shards") as stage:
-                self._index(wave, stage)
-            yield self._checked(wave)
-            size = min(2 * size, _WAVE_GROWTH * first)
+            more, waiting = waiting[:size], waiting[size:]
+            with self.progress.stage("index", len(more), "shards") as stage:
+                self._index(more, stage)
+            wave += more
+            size = min(-(-3 * size // 2), _WAVE_GROWTH * first)
+            try:
+                readable = self._checked(wave)
+            except ConfigError:
+                if waiting and len(wave) < _SHARDS_SEARCHED:
+                    continue
+                raise
+            wave = []
+            yield readable
 
     @property
     def needs_marks(self) -> bool:
@@ -100,13 +110,18 @@ class Planner:
     def _version(self) -> str:
         return hash_values([entry.indexed.digest for entry in self.entries if entry.indexed])
 
-    def group(self, entries: Sequence[Entry], folder: str | None) -> list[tuple[Shard, Work]]:
+    def group(
+        self, entries: Sequence[Entry], folder: str | None, under_way: Sequence[Entry] = ()
+    ) -> list[tuple[Shard, Work]]:
+        """The work of these shards, less what is answered and what the shards `under_way` ask too."""
         asking = [(entry.shard, entry.indexed) for entry in entries if entry.indexed and entry.indexed.requests]
         if not asking:
             return []
-        partitions = self.partitions([indexed for _, indexed in asking])
+        taken = [entry.indexed for entry in under_way if entry.indexed]
+        partitions = self.partitions([indexed for _, indexed in asking] + taken)
         grouper = Grouper(self.recipe, self.state, self.run, partitions, folder)
         sources = [(position, indexed.asked_id) for position, (_, indexed) in enumerate(asking)]
+        sources += [(UNDER_WAY, indexed.asked_id) for indexed in taken]
         steps = [("bucket", grouper.drop_answered), ("item", grouper.make_items), ("shard", grouper.gather)]
         with self.progress.stage("group"):
             work = list(dataflow.exchange(sources, grouper.read, steps, partitions))

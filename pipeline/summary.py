@@ -9,7 +9,7 @@ from pipeline.state.manifest import Entry
 _ADVICE = {
     "index": "add CPUs, or set dedupe.by: bytes to skip the first decode",
     "group": "lower run.partition_rows to spread it over more CPUs",
-    "loading": "the model's start-up outweighs this much work; for a long job, raise run.wave_shards",
+    "loading": "the model's start-up outweighs this much work",
     "fetch": "run nearer the storage, or on more CPUs",
     "prepare": "add CPUs, or lower model.max_pixels or model.max_tiles",
     "encoder": "raise encoder.replicas, or lower model.max_pixels or model.max_tiles",
@@ -71,6 +71,7 @@ class Plan(Totals):
     media_to_encode: int = 0
     requests_to_generate: int = 0
     prompt_tokens: int = 0
+    prompt_tokens_computed: int = 0  # an estimate: what is left once shared prefixes are computed once
     max_completion_tokens: int = 0
     context_length: int = 0
     estimate: dict[str, int] | None = None  # the same figures for all rows, when a sample was taken
@@ -81,8 +82,8 @@ class Plan(Totals):
             f"{self.requests_to_generate:,} to generate{_saved(self.requests_to_generate, self.requests)}",
         )
         lines.append(
-            f"Tokens    {self.prompt_tokens:,} in prompts, at most {self.max_completion_tokens:,} in answers, "
-            f"a context of {self.context_length:,}"
+            f"Tokens    {self.prompt_tokens:,} in prompts, about {self.prompt_tokens_computed:,} of them to compute, "
+            f"at most {self.max_completion_tokens:,} in answers, a context of {self.context_length:,}"
         )
         if self.estimate:
             lines.append(
@@ -97,7 +98,10 @@ class Summary(Totals):
     media_encoded: int = 0
     requests_generated: int = 0
     prompt_tokens: int = 0
+    prompt_tokens_computed: int = 0  # those that the engines did not find in their prefix caches
     completion_tokens: int = 0
+    engine_loads: int = 0
+    engine_idle_seconds: float = 0.0  # the most that an engine had no request, between its first and its last
     busy_seconds: dict[str, float] = field(default_factory=dict)  # what each part of `infer` would take alone
     slowest_stage: str | None = None
     output: str = ""
@@ -114,6 +118,11 @@ class Summary(Totals):
             f"{self.media_encoded:,} encoded{_saved(self.media_encoded, self.media_refs)}",
             f"{self.requests_generated:,} generated{_saved(self.requests_generated, self.requests)}",
         )
+        if self.prompt_tokens:
+            lines.append(
+                f"Tokens    {self.prompt_tokens:,} in prompts, {self.prompt_tokens_computed:,} computed"
+                f"{_saved(self.prompt_tokens_computed, self.prompt_tokens)}, {self.completion_tokens:,} in answers"
+            )
         lines.append("Seconds   " + ", ".join(f"{name} {value:.1f}" for name, value in self.seconds.items()))
         if self.slowest_stage:
             lines.append(f"Slowest   {self.slowest_stage}: {_ADVICE[self.slowest_stage]}")

@@ -7,6 +7,7 @@ import functools
 import lzma
 import zlib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,7 @@ class Reader(ABC):
     def __init__(self, uri: str, source: str, detail: Mapping[str, Any], config: InputConfig) -> None:
         self.uri = uri
         self.source = source
+        self.skipped: Counter[str] = Counter()  # members of an archive that are in no row, by suffix
         self.detail = detail
         self.config = config
         self.resources = contextlib.ExitStack()

@@ -7,7 +7,9 @@ from typing import Literal
 from pipeline.errors import ConfigError
 from pipeline.sources.filters import Filter
 
-Format = Literal["parquet", "webdataset", "jsonl", "json", "csv", "tsv", "folder"]
+Format = Literal[
+    "parquet", "webdataset", "jsonl", "json", "csv", "tsv", "folder", "zip", "arrow", "delta", "iceberg", "lance"
+]
 
 
 @dataclass(frozen=True)

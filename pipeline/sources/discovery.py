@@ -1,6 +1,7 @@
 """From files to shards: choose each file's format, split the huge and bundle the tiny."""
 
 import posixpath
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,8 +24,13 @@ TINY_BYTES = 256 << 10
 FEW_FILES = 16  # below this, text files are split by rows too, which means reading them here
 
 
-def discover(config: InputConfig, previous: Sequence[Shard] = (), skip: Sequence[str] = ()) -> list[Shard]:
-    """The input's shards in order. `previous` is the last run's, and `skip` names folders to leave out."""
+def discover(
+    config: InputConfig, previous: Sequence[Shard] = (), skip: Sequence[str] = (), skipped: Counter[str] | None = None
+) -> list[Shard]:
+    """The input's shards in order. `previous` is the last run's, and `skip` names folders to leave out.
+
+    `skipped` counts the files that are in no shard, by suffix.
+    """
     shown = printable(storage.redact(config.uri))
     try:
         listing = list_input(config, skip)

@@ -13,6 +13,7 @@ from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import SUFFIX, StateFolder
 
 MAX_PROMPTS = 1000  # in one work item
+UNDER_WAY = -1  # stands for the shard of a request that an earlier wave is answering
 _HOT = 16  # a partition with fewer requests for one media set is too small a sample to split it by
 _REQUEST_FIELDS = ["key", "task", "tokens", "sampling", "prompt_tokens", "max_tokens"]
 
@@ -53,6 +54,7 @@ class Grouper:
     def drop_answered(self, requests: pa.Table) -> pa.Table:
         """By key: keep the first copy of each request that has no answer, and name its item."""
         requests = tables.first_of_each(requests.sort_by([("shard", "ascending"), ("place", "ascending")]), "key")
+        requests = requests.filter(pc.field("shard") != UNDER_WAY)
         known = AnswerStore(self.state.answers).look_up(requests["key"], ["key", "error", "run", "time"])
         again = pc.is_valid(known["error"])
         if not self.recipe.job.run.retry_failed:

@@ -1,10 +1,9 @@
 """Read one shard: its rows with their media keys for the index, and later the bytes of chosen rows."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ import pyarrow as pa
 
 from pipeline import storage
 from pipeline.errors import RowError, ShardError
-from pipeline.job import Job
+from pipeline.job import Job, changed_settings
 from pipeline.keys import hash_bytes
 from pipeline.records import MediaInfo, Shard
 from pipeline.schemas import ROWS, USER_PREFIX
@@ -31,25 +30,39 @@ T = TypeVar("T")
 
 _PEEK_ROWS = 64
 
+# Stored indexes are named by these settings, so a name added here would have every user's data indexed again.
+_INPUT_KEYS = (
+    *("format", "media", "id", "sample", "seed", "filter", "encoding", "base"),
+    *("allow_paths", "allow_hosts", "max_line_bytes", "max_depth"),
+)
+_MEDIA_KEYS = ("background", "max_pixels", "max_bytes", "max_per_row", "max_seconds")
+# Later settings count only when they are not at their defaults.
+_INPUT_KEYS_WHEN_SET: tuple[str, ...] = ()
+
 
 @dataclass(frozen=True)
 class Scan:
     table: pa.Table  # schemas.ROWS, then the user's columns
     damage: str | None  # why some of the shard could not be read; its whole rows are in the table
     rows_seen: int  # before the sample and filter
+    skipped: dict[str, int]  # members of an archive that are in no row, by suffix
 
 
 def scan_settings(job: Job) -> dict[str, Any]:
     """The settings that change a scan's result, as JSON values."""
-    left_out = ("uri", "exclude", "limit", "http_timeout", "http_per_host")
-    chosen = {name: value for name, value in vars(job.input).items() if name not in left_out}
     return {
-        "input": {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()},
-        "media": dataclasses.asdict(job.media) | {"background": list(job.media.background_rgb)},
+        "input": _scanned_with(job.input, _INPUT_KEYS, _INPUT_KEYS_WHEN_SET),
+        "media": _scanned_with(job.media, _MEDIA_KEYS, ()) | {"background": list(job.media.background_rgb)},
         "dedupe": job.dedupe.by,
         "looks": bool(job.dedupe.near),
         "keep_media": bool(job.output and job.output.keep_media),
     }
+
+
+def _scanned_with(section: object, always: Sequence[str], when_set: Sequence[str]) -> dict[str, Any]:
+    names = [*always, *(name for name in when_set if name in changed_settings(section))]
+    values = {name: getattr(section, name) for name in names}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Scan:
@@ -59,7 +72,7 @@ def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str
     if len(tables) > 1:
         schema = unify_columns({table["source"][0].as_py(): table.schema for table in tables if len(table)})
         tables = [conform_columns(table, schema) for table in tables if len(table)] or tables[:1]
-    return Scan(pa.concat_tables(tables), scanner.damage, scanner.rows_seen)
+    return Scan(pa.concat_tables(tables), scanner.damage, scanner.rows_seen, dict(scanner.skipped))
 
 
 def scan_batches(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Iterator[pa.Table]:
@@ -152,6 +165,7 @@ class _Scanner:
         self._faults: list[str] = []
         self.rows_seen = 0
         self.rows_given = 0
+        self.skipped: Counter[str] = Counter()
 
     @property
     def damage(self) -> str | None:
@@ -162,6 +176,7 @@ class _Scanner:
         for first, reader in open_readers(self._shard, self._job):
             with reader:
                 yield from self._scan_file(reader, first, size)
+            self.skipped += reader.skipped
             if self.rows_given == self._limit:
                 return
 

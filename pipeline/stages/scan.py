@@ -75,10 +75,17 @@ def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str
     return Scan(pa.concat_tables(tables), scanner.damage, scanner.rows_seen, dict(scanner.skipped))
 
 
-def scan_batches(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Iterator[pa.Table]:
-    """The scan a few rows at a time, whose columns may differ. Damage raises ShardError after the last."""
+def scan_batches(
+    shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None, skipped: Counter[str] | None = None
+) -> Iterator[pa.Table]:
+    """The scan a few rows at a time, whose columns may differ. Damage raises ShardError after the last.
+
+    `skipped` gains what `Scan.skipped` would hold, as far as the scan got when it ended or was closed.
+    """
     scanner = _Scanner(shard, job, limit, staging)
-    yield from (table for table in scanner.tables(_PEEK_ROWS) if len(table) or not scanner.rows_given)
+    scanner.skipped = scanner.skipped if skipped is None else skipped
+    with contextlib.closing(scanner.tables(_PEEK_ROWS)) as tables:
+        yield from (table for table in tables if len(table) or not scanner.rows_given)
     if scanner.damage:
         raise ShardError(scanner.damage)
 
@@ -172,11 +179,13 @@ class _Scanner:
         more = f" ({len(self._faults) - 3} more files are damaged)" if len(self._faults) > 3 else ""
         return " ".join(self._faults[:3]) + more or None
 
-    def tables(self, size: int | None) -> Iterator[pa.Table]:
+    def tables(self, size: int | None) -> Generator[pa.Table, None, None]:
         for first, reader in open_readers(self._shard, self._job):
-            with reader:
-                yield from self._scan_file(reader, first, size)
-            self.skipped += reader.skipped
+            try:
+                with reader:
+                    yield from self._scan_file(reader, first, size)
+            finally:
+                self.skipped.update(reader.skipped)
             if self.rows_given == self._limit:
                 return
 

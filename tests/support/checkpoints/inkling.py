@@ -8,17 +8,30 @@ SPECIAL = (
     *("content_model_end_sampling", "content_invoke_tool_json", "content_tool_error"),
     *("unused_200024", "unused_200053", "unused_200054"),
 )
+# Stock vLLM has these ids in its code.
+REAL_IDS = {200005: "content_image", 200006: "content_model_end_sampling", 200020: "content_audio_input"}
+REAL_SIZES = {"vocab_size": 201024, "unpadded_vocab_size": 200058, "sliding_window_size": 512, "rel_extent": 1024}
+PROCESSOR = {
+    "processor_class": "InklingProcessor",
+    "image_processor": {"image_processor_type": "InklingImageProcessor"},
+    "feature_extractor": {"feature_extractor_type": "InklingFeatureExtractor"},
+}
 # The image tower's inputs and outputs follow from its patch size and depth, so they are the real ones.
 PATCH_LAYERS = ((75, 128), (512, 320), (5120, 4800))
 
 
-def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, towers=("image", "audio")):
+def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, towers=("image", "audio"), real_ids=False):
     """A dense sliding-window layer, then a global one with experts. Without `towers` it is a text model.
 
-    The real vocabulary is too large to copy, so config.json names the two embedding tokens.
+    The vocabulary is small, so config.json names the two embedding tokens. With `real_ids` it has the published
+    size and ids, which vLLM's own encoder path needs, and the published windows, which Blackwell's kernel needs.
     """
-    ids = write_tokenizer(folder, [f"<|{name}|>" for name in SPECIAL], pad_token="<|endoftext|>")
-    text = _text_config(dtype) | (text or {})
+    names, first = SPECIAL, 0
+    if real_ids:
+        first, others = 199_999, (name for name in SPECIAL if name not in REAL_IDS.values() and "unused" not in name)
+        names = [REAL_IDS.get(token) or next(others, f"unused_{token}") for token in range(first, 200_058)]
+    ids = write_tokenizer(folder, [f"<|{name}|>" for name in names], first=first, pad_token="<|endoftext|>")
+    text = _text_config(dtype) | (REAL_SIZES if real_ids else {}) | (text or {})
     width, stop = text["hidden_size"], {"eos_token_id": ids["<|content_model_end_sampling|>"]}
     vision = {
         "vision_encoder_type": "hmlp",
@@ -34,6 +47,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, towers=("ima
         "decoder_dmodel": width,
         "n_mel_bins": 80,
         "mel_vocab_size": 16,
+        "bias": False,
         "dmel_min_value": -7.0,
         "dmel_max_value": 2.0,
         "use_audio_norm": True,
@@ -52,6 +66,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, towers=("ima
         config = text | {"architectures": ["InklingForCausalLM"], "model_type": "inkling_model"}
     write_json(folder / "config.json", config | stop)
     write_json(folder / "generation_config.json", stop)
+    write_json(folder / "processor_config.json", PROCESSOR)
 
     weights = Weights(seed)
     weights.random("model.llm.embed.weight", text["vocab_size"], width)
@@ -82,7 +97,12 @@ def _text_config(dtype):
         unpadded_vocab_size=VOCAB_SIZE - 8,
         swa_num_attention_heads=4,
         swa_num_key_value_heads=4,
-        swa_head_dim=32,
+        head_dim=128,  # the only size that vLLM's kernels take
+        swa_head_dim=128,
+        q_bias=False,
+        o_bias=False,
+        log_scaling_n_floor=128000,
+        log_scaling_alpha=0.1,
         local_layer_ids=[0],
         sliding_window_size=32,
         d_rel=16,
@@ -101,7 +121,10 @@ def _text_config(dtype):
         route_scale=2.0,
         use_gate_bias=True,
         use_global_scale=True,
+        gate_activation="sigmoid",
+        norm_after_topk=True,
         logits_mup_width_multiplier=2.0,
+        final_logit_softcapping=None,
     )
     del text["max_position_embeddings"]
     return text

@@ -24,7 +24,7 @@ REMOTE_CODE = Path(__file__).with_name("kimi_vl_code.py")
 
 
 def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, tiktoken=False):
-    """A dense layer, a layer of experts and a speculative layer, at the latent sizes that vLLM's CPU needs.
+    """A dense layer, a layer of experts and a speculative layer, at the published sizes of latents and heads.
 
     The stock processor is code in the checkpoint. With `tiktoken` the tokenizer is too, as in the real one.
     """
@@ -37,8 +37,8 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, tiktoken=Fal
         q_lora_rank=None,
         kv_lora_rank=512,
         qk_rope_head_dim=64,
-        qk_nope_head_dim=64,
-        v_head_dim=64,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
         first_k_dense_replace=1,
         moe_layer_freq=1,
         moe_intermediate_size=64,

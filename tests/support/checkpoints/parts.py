@@ -28,9 +28,11 @@ def byte_pairs():
     return vocab, merges
 
 
-def write_tokenizer(folder, special, added=(), pattern=None, nfc=False, opening=None, **settings):
-    """Write tokenizer.json and its config. Returns the ids of the special and added tokens."""
-    tokenizer = Tokenizer(models.BPE(*byte_pairs()))
+def write_tokenizer(folder, special, added=(), pattern=None, nfc=False, opening=None, first=0, **settings):
+    """Write tokenizer.json and its config. Returns the ids of the special and added tokens, from `first` at least."""
+    vocab, merges = byte_pairs()
+    vocab |= {f"Ġw{number}": number for number in range(len(vocab), first)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)
     if pattern:
         split = pre_tokenizers.Split(Regex(pattern), "isolated")
@@ -42,7 +44,7 @@ def write_tokenizer(folder, special, added=(), pattern=None, nfc=False, opening=
     tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in added])
     # Every id that a random model can emit must decode.
     spare = VOCAB_SIZE - tokenizer.get_vocab_size()
-    assert spare >= 0
+    assert spare >= 0 or first
     tokenizer.add_tokens([AddedToken(f"<spare_{number}>", normalized=False) for number in range(spare)])
     ids = {token: tokenizer.token_to_id(token) for token in (*special, *added)}
     if opening:

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TextIO
@@ -77,15 +77,19 @@ class Progress:
 
     @contextmanager
     def stage(self, name: str, total: int = 0, unit: str = "") -> Iterator[Stage]:
-        self.current = stage = Stage(name, total, unit)
-        started = time.monotonic()
-        try:
-            with self._bar(stage) if self._console.is_terminal else self._lines(stage):
-                yield stage
-        finally:
-            self.seconds[name] += time.monotonic() - started
-        if total:
-            self.say(f"{name}: {stage.done:,} {unit} in {time.monotonic() - started:.1f} s")
+        stage, started = Stage(name, total, unit), time.monotonic()
+        with self.showing(stage):
+            yield stage
+        self.finished(stage, time.monotonic() - started)
+
+    def showing(self, stage: Stage) -> AbstractContextManager[Any]:
+        self.current = stage
+        return self._bar(stage) if self._console.is_terminal else self._lines(stage)
+
+    def finished(self, stage: Stage, seconds: float) -> None:
+        self.seconds[stage.name] += seconds
+        if stage.total:
+            self.say(f"{stage.name}: {stage.done:,} {stage.unit} in {seconds:.1f} s")
 
     def _bar(self, stage: Stage) -> Live:
         return Live(stage, console=self._console, transient=True, redirect_stdout=False, redirect_stderr=False)

@@ -15,6 +15,9 @@ MediaKind = Literal["image", "audio"]
 # Stands for one image or clip in a prompt's token ids, until a family lays it out.
 SLOT = -1
 
+# vLLM finds a cached prefix in whole units of this many tokens.
+MATCH_UNIT = 16
+
 # The `staged` of a few-shot example's media, whose bytes travel with the job.
 EXAMPLE = "example"
 
@@ -84,11 +87,27 @@ class MediaInput:
     embedded: bool
 
 
+@dataclass
+class Request:
+    key: str
+    task: str
+    tokens: list[int]  # with one SLOT for each of its item's media
+    sampling: str | None  # JSON: a Sampling
+    prompt_tokens: int  # with media laid out
+    max_tokens: int
+    shared: tuple[int, ...] = ()  # the lengths of the prefixes of `tokens` that other requests have too
+
+
 @dataclass(frozen=True)
 class Prompt:
     token_ids: tuple[int, ...]  # holds one SLOT for each of `media`
     media: tuple[MediaInput, ...] = ()
     adapter: str | None = None  # a key of EngineSpec.adapters
+
+    def start(self, length: int) -> Prompt:
+        """Its first tokens, with their media."""
+        token_ids = self.token_ids[:length]
+        return Prompt(token_ids, self.media[: token_ids.count(SLOT)], self.adapter)
 
 
 @dataclass(frozen=True)

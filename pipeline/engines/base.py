@@ -35,6 +35,9 @@ class EngineSpec:
     guided: bool = False  # some requests carry a schema
     generates: bool = True  # False if every request is for hidden states
     tapped_layers: frozenset[int] = frozenset()  # as in Tap
+    shares_prefixes: bool = True  # False if no request would find its start in a prefix cache
+    engines_on_gpu: int = 1  # with this one
+    sequences: int = 256  # how many requests a GPU runs at once
 
 
 class Engine(ABC):
@@ -43,6 +46,9 @@ class Engine(ABC):
     A request that the engine refuses raises RowError. A broken engine raises EngineDeadError.
     """
 
+    wants_primers = False  # whether a shared prefix is reused only after `prime`
+    computed_tokens: int | None = None  # prompt tokens so far that no cache held. None if it keeps no count
+
     def __init__(self, family: Family, spec: EngineSpec) -> None:
         self.family = family
         self.spec = spec
@@ -50,6 +56,10 @@ class Engine(ABC):
     @classmethod  # noqa: B027
     def check(cls, family: Family, spec: EngineSpec) -> None:
         """Raise ConfigError for what this engine cannot run. It imports nothing heavy."""
+
+    @classmethod  # noqa: B027
+    def preload(cls, spec: EngineSpec) -> None:
+        """Import what `start` will need. It runs while the input is indexed, so only the spec's device is final."""
 
     @classmethod
     def capacity(cls, spec: EngineSpec) -> int:
@@ -66,6 +76,9 @@ class Engine(ABC):
     @abstractmethod
     async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
         """The log-probability of each candidate as the next token."""
+
+    async def prime(self, prefix: Prompt) -> None:  # noqa: B027
+        """Compute the start that several of the next prompts share."""
 
     async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
         """[layers, positions, hidden] float32."""

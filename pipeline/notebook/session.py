@@ -22,7 +22,7 @@ from pipeline.notebook.result import Result
 from pipeline.overrides import Location, job_with_overrides
 from pipeline.runtime import dataflow
 from pipeline.runtime.chatter import chatter_to
-from pipeline.runtime.warm import WarmHost
+from pipeline.runtime.host import SessionHost
 
 Tasks = Mapping[str, Mapping[str, Any]]
 
@@ -44,7 +44,7 @@ class Session:
         self._model, self._set = model, dict(set or {})
         self._last = self._job(None, None, None)
         self._folder = tempfile.mkdtemp(prefix="mmpipe-session-")
-        self._host = WarmHost()
+        self._host = SessionHost()
         self._finalizer = weakref.finalize(self, _close, self._host, self._folder, False)
 
     def ask(
@@ -135,7 +135,7 @@ def _reading(job: Job, data: Any, folder: str, limit: int | None) -> Job:
     return replace(job, input=source)
 
 
-def _close(host: WarmHost, folder: str, leave_ray: bool) -> None:
+def _close(host: SessionHost, folder: str, leave_ray: bool) -> None:
     """A session that is only collected leaves Ray up, as its successor may be using it."""
     if leave_ray:
         host.close()

@@ -39,7 +39,7 @@ class _StageActor:
             raise self._failure
         try:
             for parcel in unpack(block):
-                done = self._stage(parcel)
+                done = self._stage(parcel) if self._stage else parcel
                 with suppress(Empty):
                     while True:
                         done.warnings.append(self._warnings.get_nowait().getMessage())

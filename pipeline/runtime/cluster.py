@@ -45,6 +45,10 @@ def on_node(node_id: str) -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}}
 
 
+def on_this_node() -> dict[str, Any]:
+    return on_node(ray.get_runtime_context().get_node_id())
+
+
 def wait_for_worker(seconds: float) -> None:
     """A cluster at zero shows nothing of its workers until a task asks for one."""
     if not any(node["Resources"].get("CPU") for node in _live_nodes()):
@@ -110,6 +114,11 @@ def require_shared(folders: dict[str, str]) -> None:
                 raise ConfigError(
                     f"{setting} is a local path that the node {host} does not share: use a bucket or a shared mount."
                 )
+
+
+def has_free_gpus(placement: Placement) -> bool:
+    wanted = sum(pool.gpus * pool.least for pool in (placement.engines, placement.encoders) if pool)
+    return ray.available_resources().get("GPU", 0) >= round(wanted, 3)
 
 
 def wait_for_gpus(placement: Placement, seconds: float) -> None:

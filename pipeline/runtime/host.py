@@ -1,8 +1,12 @@
-"""Where a job's encoders and engines live. By default, in Ray Data's pools, for one pass."""
+"""Where encoders and engines live: in one chain on Ray Data, for a run or for a whole session."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
+
+import ray
 
 from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
@@ -10,20 +14,31 @@ from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.models.base import Family
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
-from pipeline.runtime import cluster
-from pipeline.runtime.inference import engine_spec, infer
+from pipeline.runtime import cluster, specs
+from pipeline.runtime.chain import Chain
 from pipeline.runtime.placement import Placement, place
 from pipeline.stages.group import Work
 from pipeline.stages.parcels import Parcel
 from pipeline.state.folder import StateFolder
 
+_sessions: "weakref.WeakSet[SessionHost]" = weakref.WeakSet()
+
 
 class Host:
+    """A job's. It lets go of Ray and the models when the run ends."""
+
+    _local = False
+    _chain: Chain | None = None
+
     def join(self, recipe: Recipe, state: StateFolder, stack: ExitStack) -> None:
         """Join Ray until the stack closes."""
         stack.enter_context(cluster.connected())
+        stack.callback(self.unload)
         cluster.wait_for_worker(recipe.job.run.gpu_wait_seconds)
         cluster.require_shared({"output.uri": state.root, "output.state": state.answers_root})
+
+    def cpus(self) -> int:
+        return int(ray.cluster_resources().get("CPU", 0))
 
     def place(self, recipe: Recipe, say: Callable[[str], None]) -> Placement:
         """Make the `auto` choices, and refuse a job that does not fit the cluster."""
@@ -32,12 +47,27 @@ class Host:
         lacks = why_no_hidden_states(recipe.tapped_layers, recipe.generates)
         placement = place(job, self._cluster, family.has_tower, lacks)
         family.check_parallel(*job.engine.ranks)
-        cluster.beside_engines(partial(_check_engine, family, engine_spec(recipe, placement)))
-        say(f"Engine: {placement.backend} on the {placement.device.upper()} ({placement.backend_reason})")
-        say(f"Encoder mode: {placement.mode} ({placement.mode_reason})")
+        cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(recipe, placement)))
+        if not (self._chain and self._chain.placement == placement):
+            say(f"Engine: {placement.backend} on the {placement.device.upper()} ({placement.backend_reason})")
+            say(f"Encoder mode: {placement.mode} ({placement.mode_reason})")
         return placement
 
-    def infer(
+    def start_early(self, recipe: Recipe, state: StateFolder, placement: Placement) -> None:
+        """Let the actors import while the first shards are indexed, unless that would wait for GPUs or add nodes."""
+        if not self._chain and cluster.has_free_gpus(placement):
+            self._start(recipe, state, placement)
+
+    def serves(self, recipe: Recipe, placement: Placement, work: Sequence[tuple[Shard, Work]]) -> bool:
+        """Whether `submit` would leave the loaded engines, and the work that they hold, alone."""
+        if not (chain := self._chain):
+            return True
+        wanted = specs.engine_spec(recipe, placement, [part for _, part in work])
+        fits = chain.spec is None or recipe.job.only_embeds or specs.serves(chain.spec, wanted)
+        has_tower = chain.spec is None or chain.spec.max_media or not wanted.max_media
+        return chain.placement == placement and bool(fits and has_tower)
+
+    def submit(
         self,
         recipe: Recipe,
         state: StateFolder,
@@ -45,11 +75,61 @@ class Host:
         placement: Placement,
         work: Sequence[tuple[Shard, Work]],
         report: Callable[[Parcel], None],
-    ) -> None:
-        from pipeline.runtime.warm import unload_all
+        more: bool,
+    ) -> Future[float]:
+        """As Chain.submit. `more` says that further waves follow."""
+        if not self.serves(recipe, placement, work):
+            self.unload()
+        chain = self._chain or self._start(recipe, state, placement)
+        if chain.spec is None:
+            chain.load(self._with_room(recipe, specs.engine_spec(recipe, placement, [part for _, part in work]), more))
+        return chain.submit(recipe, run, work, report)
 
-        unload_all()
-        infer(recipe, state, run, self._cluster, placement, work, report)
+    def unload(self) -> None:
+        chain, self._chain = self._chain, None
+        if chain:
+            chain.close()
+
+    def _with_room(self, recipe: Recipe, spec: EngineSpec, more: bool) -> EngineSpec:
+        return specs.for_later_waves(recipe, spec) if more else spec
+
+    def _start(self, recipe: Recipe, state: StateFolder, placement: Placement) -> Chain:
+        for session in list(_sessions):  # a cell that runs twice would wait for the GPUs that its first run holds
+            session.unload()
+        if placement.device == "gpu":
+            cluster.wait_for_gpus(placement, recipe.job.run.gpu_wait_seconds)
+        self._chain = Chain(recipe, state, self._cluster, placement, self._local)
+        return self._chain
+
+
+class SessionHost(Host):
+    """It keeps Ray and the models between runs, whose input and state lie in the caller's temporary folder."""
+
+    _local = True
+
+    def __init__(self) -> None:
+        self._ray = ExitStack()
+        _sessions.add(self)
+
+    def join(self, recipe: Recipe, state: StateFolder, stack: ExitStack) -> None:
+        if not ray.is_initialized():  # whoever started it may have stopped it since
+            self.close()
+            self._ray.enter_context(cluster.connected())
+        if self._chain and not self._chain.running:
+            self.unload()
+        cluster.wait_for_worker(recipe.job.run.gpu_wait_seconds)
+
+    def place(self, recipe: Recipe, say: Callable[[str], None]) -> Placement:
+        if self._chain and self._chain.placement.encoders and recipe.job.only_embeds:
+            return self._chain.placement
+        return super().place(recipe, say)
+
+    def close(self) -> None:
+        self.unload()
+        self._ray.close()
+
+    def _with_room(self, recipe: Recipe, spec: EngineSpec, more: bool) -> EngineSpec:
+        return specs.for_later_tasks(recipe, spec)
 
 
 def _check_engine(family: Family, spec: EngineSpec) -> None:

@@ -1,16 +1,16 @@
 """How large the infer step's parcels and queues are, and how many run at once at each stage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import ray
 
 from pipeline.job import Job
-from pipeline.recipe import Recipe
+from pipeline.records import Shard
 from pipeline.runtime.placement import Cluster, Placement
 from pipeline.stages.group import Work
-from pipeline.stages.load import PARCEL_PATCHES, parcel_rows
+from pipeline.stages.load import PARCEL_BYTES, PARCEL_PATCHES
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,15 @@ class Pace:
     parcel_patches: int  # Ray spends some 10 ms on a parcel at each stage, whatever its size
     encoder_calls: int  # parcels inside one encoder: enough to fill its next batches while one runs
     encoder_queue_mib: int  # of pixels on their way to one encoder
+    engine_calls: int  # parcels inside one engine
     scheduling_seconds: float
 
 
 # A GPU encodes a parcel in as little as 30 ms.
-PACES = {"gpu": Pace(2 * PARCEL_PATCHES, 16, 4096, 0.02), "cpu": Pace(PARCEL_PATCHES, 10, 0, 0.1)}
+PACES = {"gpu": Pace(2 * PARCEL_PATCHES, 16, 4096, 32, 0.02), "cpu": Pace(PARCEL_PATCHES, 10, 0, 8, 0.05)}
 _ROOMY_NODE_CPUS = 8
 _CAPACITIES_HELD = 4
-_MAX_ENGINE_CALLS = 256
+_MOST_BUNDLED = 32
 
 
 def readers(cluster: Cluster, placement: Placement) -> int:
@@ -55,16 +56,25 @@ def queue_bytes(job: Job, placement: Placement) -> int:
     return (job.run.queue_mib or for_engines + for_encoders) << 20
 
 
-def engine_calls(recipe: Recipe, parts: Sequence[Work], capacity: int, parcel_requests: int, pace: Pace) -> int:
-    """Parcels inside one engine, within its byte budget.
+def engine_calls(job: Job, placement: Placement) -> int:
+    """Parcels inside one engine, within its byte budget."""
+    return max(2, min(PACES[placement.device].engine_calls, (job.engine.queue_mib << 20) // PARCEL_BYTES))
 
-    Each stays until its longest answer ends, so it takes several times the engine's capacity to keep its batch full.
-    """
-    items = sum(part.items for part in parts)
-    requests = sum(part.requests for part in parts) / items
-    rows = max(1.0, sum(part.embedding_rows for part in parts) / items)
-    most_items = math.ceil(min(parcel_requests / requests, parcel_rows(recipe.family, pace.parcel_patches) / rows))
-    parcel_items = items / sum(math.ceil(part.items / most_items) for part in parts)  # a shard's end closes one too
-    parcel_bytes = min(most_items, max(part.items for part in parts)) * rows * recipe.family.hidden_size * 2
-    wanted = math.ceil(_CAPACITIES_HELD * capacity / (parcel_items * requests))
-    return max(2, min(wanted, int((recipe.job.engine.queue_mib << 20) // parcel_bytes), _MAX_ENGINE_CALLS))
+
+def parcel_requests(job: Job, placement: Placement, capacity: int, requests: int) -> int:
+    """A parcel stays until its longest answer ends, so it takes several times the capacity to keep a batch full."""
+    filling = math.ceil(_CAPACITIES_HELD * capacity / engine_calls(job, placement))
+    return min(filling, math.ceil(requests / (4 * placement.engines.most)))
+
+
+def bundles(work: Sequence[tuple[Shard, Work]], least_requests: int) -> Iterator[list[tuple[Shard, str]]]:
+    """Small shards go to one reader together, so that their parcels are as full as a large one's."""
+    bundle, requests = [], 0
+    for shard, part in work:
+        bundle.append((shard, str(part.uri)))
+        requests += part.requests
+        if requests >= least_requests or len(bundle) == _MOST_BUNDLED:
+            yield bundle
+            bundle, requests = [], 0
+    if bundle:
+        yield bundle

@@ -38,6 +38,7 @@ class Placement:
     backend_reason: str = ""
     mode_reason: str = ""
     spans_nodes: bool = False
+    engines_on_gpu: int = 1
 
     @property
     def mode(self) -> str:

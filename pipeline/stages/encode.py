@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 _VIEWS_MIB = 256
 
 
+def let_idle_threads_sleep() -> None:
+    """The other stages share these cores. It is read when torch loads."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
 class Encoder:
     """Called from several threads at once, so that the tower's batches fill across parcels."""
 
@@ -38,8 +43,7 @@ class Encoder:
         replicas: int = 1,
         pools: bool = False,
     ) -> None:
-        # Idle threads must sleep, since the other stages share these cores. It is read when torch loads.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        let_idle_threads_sleep()
         from pipeline.models.towers.runner import TowerRunner
 
         config = recipe.job.encoder

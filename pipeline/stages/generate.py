@@ -5,10 +5,11 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -16,16 +17,18 @@ import pyarrow as pa
 from pipeline.engines import open_engine
 from pipeline.engines.base import EngineSpec
 from pipeline.errors import EngineDeadError, MmpipeError, RowError
+from pipeline.models.base import Family
 from pipeline.recipe import Recipe
-from pipeline.records import MediaInput
+from pipeline.records import MediaInput, Prompt, Request
 from pipeline.schemas import ANSWERS
 from pipeline.stages.parcels import Item, Parcel
 from pipeline.tasks.answering import answer
 
 Result = TypeVar("Result")
 CallLedger = Callable[..., Awaitable[Any]]  # takes the name of a Ledger method and its arguments
+Primers = dict[Hashable, asyncio.Task[None]]  # by prefix
 
-_FLUSH_SECONDS = 10.0
+FLUSH_SECONDS = 10.0
 _BEAT_SECONDS = 0.5
 _DEATHS = 2  # of a parcel before its requests run alone, and of a lone request before it is set aside
 _HOPELESS = 3  # requests set aside before any is answered
@@ -39,18 +42,17 @@ class Generator:
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        spec: EngineSpec,
-        store: Callable[[pa.Table], object],
-        run: str,
-        capacity: int,
-        ledger: CallLedger,
+        self, family: Family, spec: EngineSpec, store: Callable[[pa.Table], object], ledger: CallLedger
     ) -> None:
-        self._recipe, self._store, self._run, self._ledger = recipe, store, run, ledger
+        self._store, self._ledger = store, ledger
         self._name = uuid.uuid4().hex
-        self._capacity = capacity
-        self._slots = asyncio.Semaphore(capacity)
+        self._engine = open_engine(family, spec)
+        self._capacity = self._engine.capacity(self._engine.spec)
+        self._slots = asyncio.Semaphore(self._capacity)
+        self._run = ""
+        self._recipe: Recipe
+        self._unreported_loads, self._reported_tokens = 1, 0
+        self._idle, self._idle_since = 0.0, 0.0
         self._alone = asyncio.Lock()
         self._flushing = asyncio.Lock()
         self._parcels: set[asyncio.Task[Any]] = set()
@@ -59,7 +61,6 @@ class Generator:
         self._busy = 0.0  # seconds at full capacity that no parcel has reported yet
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="mmpipe-engine", daemon=True).start()
-        self._engine = open_engine(recipe.family, spec)
         try:
             self._wait(self._engine.start())
         except BaseException:
@@ -75,10 +76,6 @@ class Generator:
             with suppress(CancelledError):
                 self._wait(self._answer_parcel(parcel))
         return replace(parcel, items=[])
-
-    def use(self, recipe: Recipe, run: str) -> None:
-        """Go on with other tasks for the same model. No parcel may be in flight."""
-        self._recipe, self._run = recipe, run
 
     def flush(self) -> None:
         self._wait(self._flush())
@@ -97,7 +94,7 @@ class Generator:
         flushed = time.monotonic()
         while not await self._ledger("beat", self._name, self._answered):
             await asyncio.sleep(_BEAT_SECONDS)
-            if time.monotonic() - flushed >= _FLUSH_SECONDS:
+            if time.monotonic() - flushed >= FLUSH_SECONDS:
                 flushed = time.monotonic()
                 await self._flush()
         self._stopping = True
@@ -120,20 +117,36 @@ class Generator:
             return
         task = asyncio.current_task()
         assert task
+        if not self._parcels and self._idle_since:
+            self._idle += time.monotonic() - self._idle_since
         self._parcels.add(task)
-        name = "parcel " + parcel.items[0].requests[0]["key"]
+        name = "parcel " + parcel.items[0].requests[0].key
         try:
+            if parcel.run != self._run:  # a session's next call, with other tasks
+                self._recipe = await self._ledger("recipe", parcel.run)
+                self._run, self._idle = parcel.run, 0.0
             deaths = await self._ledger("begin", name)
-            ask = self._ask_alone if deaths >= _DEATHS else self._ask_together
+            ask = self._ask_alone if deaths >= _DEATHS else partial(self._ask_together, {})
             await asyncio.gather(*(self._answer_item(item, ask, parcel.counts) for item in parcel.items))
-            parcel.busy["engine"], self._busy = self._busy, 0.0
+            self._account(parcel)
             await self._ledger("end", name)
         finally:
             self._parcels.discard(task)
+            self._idle_since = time.monotonic()
         if not self._parcels:
             await asyncio.sleep(_BEAT_SECONDS / 2)  # an engine that waits on its encoder writes fewer files
         if not self._parcels:
             await self._flush()
+
+    def _account(self, parcel: Parcel) -> None:
+        """Put on the parcel what the engine has done since the last one."""
+        parcel.busy["engine"], self._busy = self._busy, 0.0
+        parcel.idle[self._name] = self._idle
+        parcel.counts["engine_loads"], self._unreported_loads = self._unreported_loads, 0
+        if (computed := self._engine.computed_tokens) is None:
+            parcel.counts["prompt_tokens_computed"] = parcel.counts["prompt_tokens"]
+        else:
+            parcel.counts["prompt_tokens_computed"], self._reported_tokens = computed - self._reported_tokens, computed
 
     async def _answer_item(
         self, item: Item, ask: Callable[..., Awaitable[dict[str, Any]]], counts: Counter[str]
@@ -143,7 +156,7 @@ class Generator:
             for info, data in zip(item.infos, item.media, strict=False)
         )
 
-        async def settle(request: dict[str, Any]) -> None:
+        async def settle(request: Request) -> None:
             try:
                 if item.error:
                     raise item.error
@@ -154,33 +167,43 @@ class Generator:
             except RowError as error:
                 result = {"error": error.as_record()}
             counts["requests_failed" if "error" in result else "requests_generated"] += 1
-            self._unstored.append(result | {"key": request["key"], "run": self._run, "time": time.time()})
+            self._unstored.append(result | {"key": request.key, "run": self._run, "time": time.time()})
 
         await asyncio.gather(*map(settle, item.requests))
         if not self._engine.spec.embedded:  # the tower is inside the engine, which is handed each one once
             counts["media_encoded"] += len({part.key for part in media})
 
-    async def _ask_together(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
+    async def _ask_together(self, primers: Primers, request: Request, media: tuple[MediaInput, ...]) -> dict[str, Any]:
+        # A request holds its slot while it waits for a primer, so that it follows at once.
         async with self._slots:
             started = time.perf_counter()
-            result = await self._ask(request, media)
+            result = await self._ask(request, media, primers if self._engine.wants_primers else None)
             self._busy += (time.perf_counter() - started) / self._capacity
             return result
 
-    async def _ask_alone(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
+    async def _prime(self, primers: Primers, whole: Prompt, lengths: Sequence[int]) -> None:
+        """Each prefix is primed once for a parcel. One that the engine still holds costs it a few tokens."""
+        for prefix in map(whole.start, lengths):
+            name = prefix.adapter, prefix.token_ids, tuple(part.key for part in prefix.media)
+            if name not in primers:
+                primers[name] = asyncio.create_task(self._engine.prime(prefix))
+            with suppress(RowError):  # the request itself will meet it, if it lies in the prefix
+                await asyncio.shield(primers[name])
+
+    async def _ask_alone(self, request: Request, media: tuple[MediaInput, ...]) -> dict[str, Any]:
         """With the engine to itself, so that a death is this request's doing."""
         async with self._alone:
             for _ in range(self._capacity):
                 await self._slots.acquire()
             try:
-                if await self._ledger("begin", request["key"]) >= _DEATHS:
+                if await self._ledger("begin", request.key) >= _DEATHS:
                     raise await self._set_aside()
                 try:
                     result = await self._ask(request, media)
                 except RowError:
-                    await self._ledger("end", request["key"])
+                    await self._ledger("end", request.key)
                     raise
-                await self._ledger("end", request["key"])
+                await self._ledger("end", request.key)
                 await self._ledger("beat", self._name, True)
                 return result
             finally:
@@ -194,11 +217,15 @@ class Generator:
         message = f"The engine died {_DEATHS} times while it ran this request alone."
         return RowError("engine_killed", message, transient=without_answers > 1)
 
-    async def _ask(self, request: dict[str, Any], media: tuple[MediaInput, ...]) -> dict[str, Any]:
-        seconds = self._recipe.job.engine.request_timeout
+    async def _ask(
+        self, request: Request, media: tuple[MediaInput, ...], primers: Primers | None = None
+    ) -> dict[str, Any]:
+        seconds, task = self._recipe.job.engine.request_timeout, self._recipe.tasks[request.task]
         try:
             async with asyncio.timeout(seconds):
-                return await answer(self._engine, self._recipe.tasks[request["task"]], request, media)
+                if primers is not None and request.shared:
+                    await self._prime(primers, Prompt(tuple(request.tokens), media, task.adapter), request.shared)
+                return await answer(self._engine, task, request, media)
         except TimeoutError:
             message = f"No answer came within engine.request_timeout ({seconds:g} s)."
             raise RowError("timeout", message, transient=True) from None

@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 from pipeline import storage, tables
 from pipeline.recipe import Recipe
 from pipeline.records import MediaInfo
+from pipeline.stages.prefixes import find_sharing
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import SUFFIX, StateFolder
 
 MAX_PROMPTS = 1000  # in one work item
 UNDER_WAY = -1  # stands for the shard of a request that an earlier wave is answering
 _HOT = 16  # a partition with fewer requests for one media set is too small a sample to split it by
+_SAMPLE = 64  # requests of a shard
 _REQUEST_FIELDS = ["key", "task", "tokens", "sampling", "prompt_tokens", "max_tokens"]
 
 
@@ -29,6 +31,7 @@ class Work:
     media: int
     embedding_rows: int
     prompt_tokens: int
+    shared_tokens: int  # of those, about how many lie in a prefix that another request computes
     max_tokens: int
     longest: int  # the most tokens that one prompt and its answer take
     max_media: int  # in one prompt
@@ -109,11 +112,25 @@ class Grouper:
             media=len(media),
             embedding_rows=sum(layout.rows * shape["count_all"] for layout, shape in zip(layouts, shapes, strict=True)),
             prompt_tokens=pc.sum(requests["prompt_tokens"]).as_py(),
+            shared_tokens=round(self._share_of_shared(items) * pc.sum(requests["prompt_tokens"]).as_py()),
             max_tokens=pc.sum(requests["max_tokens"]).as_py(),
             longest=pc.max(pc.add(requests["prompt_tokens"], requests["max_tokens"])).as_py(),
             max_media=pc.max(pc.list_value_length(items["media"])).as_py(),
             max_media_tokens=max((len(layout.token_ids) for layout in layouts), default=0),
         )
+
+    def _share_of_shared(self, items: pa.Table) -> float:
+        """Judged by the first few items."""
+        prompts, tokens = [], 0
+        for position in range(len(items)):
+            infos = [MediaInfo(**media) for media in items["media"][position].as_py()]
+            for request in items["requests"][position].as_py():
+                if request["prompt_tokens"]:
+                    prompts.append((self.recipe.tasks[request["task"]].adapter, request["tokens"], infos))
+                    tokens += request["prompt_tokens"]
+            if len(prompts) >= _SAMPLE or position >= _SAMPLE:
+                break
+        return find_sharing(self.recipe.family, prompts).saved_tokens / max(tokens, 1)
 
 
 def bucket_bits(partitions: int) -> int:

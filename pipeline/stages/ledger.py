@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Awaitable
 from typing import Any
 
+from pipeline.recipe import Recipe
+
 
 class Ledger:
     def __init__(self) -> None:
@@ -13,10 +15,17 @@ class Ledger:
         self._set_aside = 0
         self._stopping = False
         self._engines: set[str] = set()
+        self._recipes: dict[str, Recipe] = {}
 
     def call(self, method: str, *arguments: object) -> Awaitable[Any]:
         """For an engine in the same process, where a Ray actor's reply would stand."""
         return asyncio.sleep(0, getattr(self, method)(*arguments))
+
+    def begin_run(self, run: str, recipe: Recipe) -> None:
+        self._recipes = {run: recipe}
+
+    def recipe(self, run: str) -> Recipe:
+        return self._recipes[run]
 
     def begin(self, name: str) -> int:
         """Returns how many engines began this work before and never ended it."""

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +11,20 @@ from pipeline.errors import RowError, ShardError
 from pipeline.media import decode
 from pipeline.models.base import Family
 from pipeline.recipe import Recipe
-from pipeline.records import EXAMPLE, MediaInfo, Shard
-from pipeline.stages.parcels import Item, Parcel
+from pipeline.records import EXAMPLE, MediaInfo, Request, Shard
+from pipeline.stages.parcels import Item, Order, Parcel
+from pipeline.stages.prefixes import find_sharing
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
 
 PARCEL_PATCHES = 32_768  # about 25 MB of pixels
-_PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
+PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
+_NEIGHBOURS = 4  # items of the parcel before, which show what even a parcel of one item shares
 
 
-def parcel_rows(family: Family, patches: int) -> int:
+def _parcel_rows(family: Family, patches: int) -> int:
     """The embedding rows at which a parcel closes."""
-    return min(patches // family.patches_per_row, _PARCEL_BYTES // (2 * family.hidden_size))
+    return min(patches // family.patches_per_row, PARCEL_BYTES // (2 * family.hidden_size))
 
 
 def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
@@ -32,36 +34,50 @@ def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
 
 @dataclass(frozen=True)
 class Fetcher:
-    recipe: Recipe
     state: StateFolder
-    parcel_requests: int
     parcel_patches: int = PARCEL_PATCHES
 
-    def __call__(self, source: tuple[Shard, str]) -> Iterator[Parcel]:
-        shard, work_uri = source
-        most_rows = parcel_rows(self.recipe.family, self.parcel_patches)
-        parcel = Parcel()
-        rows = requests = size = 0
-        started = time.perf_counter()
-        try:
-            for item in self._items(shard, work_uri):
-                parcel.items.append(item)
-                rows += sum(self.recipe.family.layout(info).rows for info in item.infos)
-                requests += len(item.requests)
-                size += sum(map(len, item.media))
-                if rows >= most_rows or requests >= self.parcel_requests or size >= _PARCEL_BYTES:
-                    yield _timed(parcel, "fetch", started)
-                    parcel, started = Parcel(), time.perf_counter()
-                    rows = requests = size = 0
-        except ShardError as error:
-            parcel.failed_shards[shard.name] = str(error)
-        if parcel.items or parcel.failed_shards:
+    def __call__(self, order: Order) -> Iterator[Parcel]:
+        if not (recipe := order.recipe):
+            yield Parcel(order=order.number)
+            return
+        failed_shards: dict[str, str] = {}
+        items = self._readable_items(recipe, order.shards, failed_shards)
+        started, before = time.perf_counter(), []
+        for count, (own, last) in enumerate(self._batches(recipe.family, items, order.parcel_requests), 1):
+            _mark_shared(recipe, before + own)
+            parcel = Parcel(own, order.run, order.number, count * last, failed_shards=failed_shards if last else {})
             yield _timed(parcel, "fetch", started)
+            started, before = time.perf_counter(), own[-_NEIGHBOURS:]
 
-    def _items(self, shard: Shard, work_uri: str) -> Iterator[Item]:
+    def _batches(self, family: Family, items: Iterator[Item], most_requests: int) -> Iterator[tuple[list[Item], bool]]:
+        """Each parcel's items, and whether it is the last."""
+        most_rows = _parcel_rows(family, self.parcel_patches)
+        batch: list[Item] = []
+        rows = requests = size = 0
+        for item in items:
+            if rows >= most_rows or requests >= most_requests or size >= PARCEL_BYTES:
+                yield batch, False
+                batch, rows, requests, size = [], 0, 0, 0
+            batch.append(item)
+            rows += sum(family.layout(info).rows for info in item.infos)
+            requests += len(item.requests)
+            size += sum(map(len, item.media))
+        yield batch, True
+
+    def _readable_items(
+        self, recipe: Recipe, shards: Sequence[tuple[Shard, str]], failed_shards: dict[str, str]
+    ) -> Iterator[Item]:
+        for shard, work_uri in shards:
+            try:
+                yield from self._items(recipe, shard, work_uri)
+            except ShardError as error:
+                failed_shards[shard.name] = str(error)
+
+    def _items(self, recipe: Recipe, shard: Shard, work_uri: str) -> Iterator[Item]:
         work = tables.read_table(work_uri)
         examples = {
-            info.digest: data for task in self.recipe.tasks.values() for shown in task.examples for info, data in shown
+            info.digest: data for task in recipe.tasks.values() for shown in task.examples for info, data in shown
         }
         items: dict[int, list[tuple[int, list[MediaInfo]]]] = {}
         wanted: dict[int, list[MediaInfo]] = {}
@@ -74,7 +90,7 @@ class Fetcher:
         def items_at(place: int, media: list[bytes]) -> Iterator[Item]:
             for position, infos in items[place]:
                 shown = [examples[info.digest] for info in infos if info.staged == EXAMPLE]
-                yield Item(infos, requests[position].as_py(), shown + media)
+                yield Item(infos, [Request(**request) for request in requests[position].as_py()], shown + media)
 
         with_media = {place: infos for place, infos in wanted.items() if infos}
         for place in wanted.keys() - with_media.keys():
@@ -82,8 +98,8 @@ class Fetcher:
         if not with_media:
             return
         faults = []
-        staging = self.state.staging(self.recipe.scan_id(shard))
-        for place, media in fetch_media(shard, self.recipe.job, with_media, staging):
+        staging = self.state.staging(recipe.scan_id(shard))
+        for place, media in fetch_media(shard, recipe.job, with_media, staging):
             if isinstance(media, RowError):
                 faults.append(media)
             else:
@@ -91,6 +107,13 @@ class Fetcher:
         # The fault lies with this copy, so it is not stored as the answer: other copies may still serve.
         if faults:
             raise ShardError(f"{len(faults)} of its rows could not be read as they were indexed: {faults[0]}")
+
+
+def _mark_shared(recipe: Recipe, items: Sequence[Item]) -> None:
+    asked = [(request, item) for item in items for request in item.requests if request.prompt_tokens]
+    prompts = ((recipe.tasks[request.task].adapter, request.tokens, item.infos) for request, item in asked)
+    for (request, _), lengths in zip(asked, find_sharing(recipe.family, prompts).lengths, strict=True):
+        request.shared = lengths
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,35 @@
 """What travels through the infer step: parcels of work items, each parcel one row of a Ray Data block."""
 
+from __future__ import annotations
+
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.buffers import runs
-from pipeline.errors import RowError
-from pipeline.records import MediaInfo
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from pipeline.errors import RowError
+    from pipeline.recipe import Recipe
+    from pipeline.records import MediaInfo, Request, Shard
+
+
+@dataclass(frozen=True)
+class Order:
+    """Work for one reader: a shard, or several small ones."""
+
+    number: int
+    recipe: Recipe | None = None
+    run: str = ""
+    parcel_requests: int = 1
+    shards: Sequence[tuple[Shard, str]] = ()  # each with the table of its items
 
 
 @dataclass
@@ -19,7 +37,7 @@ class Item:
     """One set of media, and every prompt asked of it."""
 
     infos: list[MediaInfo]
-    requests: list[dict[str, Any]]  # key, task, tokens, sampling
+    requests: list[Request]
     # One for each of `infos`: encoded bytes, then Prepared or decoded media, then embeddings.
     media: list[Any] = field(default_factory=list)
     error: RowError | None = None
@@ -28,8 +46,12 @@ class Item:
 @dataclass
 class Parcel:
     items: list[Item] = field(default_factory=list)
+    run: str = ""
+    order: int = 0
+    last_of: int = 0  # on an order's last parcel, how many it has
     counts: Counter[str] = field(default_factory=Counter)  # what each stage did for it
     busy: dict[str, float] = field(default_factory=dict)  # seconds of one worker's time, by stage
+    idle: dict[str, float] = field(default_factory=dict)  # seconds without a request in this run so far, by engine
     warnings: list[str] = field(default_factory=list)  # that the user should see
     failed_shards: dict[str, str] = field(default_factory=dict)  # name to reason
 

@@ -9,24 +9,24 @@ import numpy as np
 from pipeline.engines.base import Engine
 from pipeline.engines.requests import cut_at_stop
 from pipeline.errors import RowError
-from pipeline.records import Completion, MediaInput, Prompt, Sampling
-from pipeline.tasks.choices import choice_probabilities
+from pipeline.records import Completion, MediaInput, Prompt, Request, Sampling
+from pipeline.tasks.choices import choice_probabilities, opening_length
 from pipeline.tasks.schema import check_answer
 from pipeline.tasks.task import Task
 
 Answer = dict[str, Any]  # columns of schemas.ANSWERS
 
 
-async def answer(engine: Engine, task: Task, request: dict[str, Any], media: tuple[MediaInput, ...]) -> Answer:
+async def answer(engine: Engine, task: Task, request: Request, media: tuple[MediaInput, ...]) -> Answer:
     """Raises RowError if there is nothing to keep. An answer that cannot be used comes back with its `error`."""
-    prompt = Prompt(tuple(request["tokens"]), media, task.adapter)
-    result: Answer = {"finish_reason": "stop", "prompt_tokens": request["prompt_tokens"], "completion_tokens": 0}
+    prompt = Prompt(tuple(request.tokens), media, task.adapter)
+    result: Answer = {"finish_reason": "stop", "prompt_tokens": request.prompt_tokens, "completion_tokens": 0}
     if task.config.embedding:
         return result | {"vectors": [np.mean([pool(item.data)[0] for item in media], axis=0)]}
     if task.tap:
         states = await engine.hidden_states(prompt, task.tap)
         return result | {"vectors": list(states.reshape(-1, states.shape[-1]))}
-    settings = json.loads(request["sampling"])
+    settings = json.loads(request.sampling or "{}")
     sampling = Sampling(**settings | {"stop": tuple(settings.get("stop", ()))})
     try:
         await _generate(engine, task, prompt, sampling, result)
@@ -35,6 +35,13 @@ async def answer(engine: Engine, task: Task, request: dict[str, Any], media: tup
             raise
         result["error"] = error.as_record()
     return result
+
+
+def asks_in_steps(task: Task) -> bool:
+    """Whether a request goes to the engine again with more tokens: for a longer choice, or after a thought."""
+    if task.choices and max(map(len, task.choices)) - opening_length(task.choices) > 1:
+        return True
+    return bool(task.family.thought and task.config.thinking and (task.choices or task.schema or task.config.stop))
 
 
 def pool(embedding: np.ndarray) -> np.ndarray:

@@ -4,16 +4,20 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from os.path import commonprefix
 
 from pipeline.engines.base import Engine
 from pipeline.records import Prompt
 
 
+def opening_length(choices: Sequence[tuple[int, ...]]) -> int:
+    """The tokens that all choices open with, which weigh the same on each."""
+    return len(commonprefix(choices))
+
+
 async def choice_probabilities(engine: Engine, prompt: Prompt, choices: Sequence[tuple[int, ...]]) -> list[float]:
     """Each choice's likelihood over all its tokens, as a share of all the choices' likelihood."""
-    shared = 0  # tokens that all choices open with weigh the same on each
-    while len({choice[shared] for choice in choices}) == 1:
-        shared += 1
+    shared = opening_length(choices)
     prompt = replace(prompt, token_ids=prompt.token_ids + choices[0][:shared])
     choices = [choice[shared:] for choice in choices]
     following: dict[tuple[int, ...], list[int]] = {}

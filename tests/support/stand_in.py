@@ -48,7 +48,7 @@ class StandIn(Engine):
         if self.args.get("disk_full"):
             os.fsync = fail_as_a_full_disk
         if "flush_seconds" in self.args:
-            generate._FLUSH_SECONDS = self.args["flush_seconds"]
+            generate.FLUSH_SECONDS = self.args["flush_seconds"]
         self.log = None
         if "log" in self.args:
             Path(self.args["log"]).mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import Engine
 from pipeline.engines.requests import Answer, as_tensor, check_prompt, check_tokens, lay_out
-from pipeline.engines.vllm import lora, settings
-from pipeline.engines.vllm.launch import Launch
+from pipeline.engines.vllm import lora, settings, tuning
+from pipeline.engines.vllm.launch import Launch, preload
 from pipeline.errors import ConfigError, EngineDeadError, RowError
 from pipeline.records import SLOT, Prompt, Sampling
 
@@ -40,16 +40,22 @@ class VllmEngine(Engine):
         # Requests in flight that show the same picture share one copy of its embedding.
         self._tensors: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self.llm: Any = None
+        self.computed_tokens: int = 0
+        self.wants_primers = "prefix_match_unit" in settings.engine_arguments(family, spec)
 
     @classmethod
     def check(cls, family: Family, spec: EngineSpec) -> None:
         settings.check(family, spec)
 
     @classmethod
+    def preload(cls, spec: EngineSpec) -> None:
+        preload(spec)
+
+    @classmethod
     def capacity(cls, spec: EngineSpec) -> int:
         # A queue half as long as the batch refills it between two steps.
         batches = spec.config.ranks[1] * spec.config.data_parallel
-        return settings.max_sequences(spec) * batches * 3 // 2
+        return tuning.max_sequences(spec) * batches * 3 // 2
 
     async def start(self) -> None:
         self.llm = await asyncio.to_thread(self._launch.run)
@@ -98,6 +104,10 @@ class VllmEngine(Engine):
             found |= output.outputs[0].logprobs[0]
         return [found[token].logprob for token in candidates]
 
+    async def prime(self, prefix: Prompt) -> None:
+        last = self._running().vllm_config.scheduler_config.policy == "priority"
+        await self._ask(await self._request(prefix), prefix.adapter, Sampling(max_tokens=1), priority=int(last))
+
     async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
         from vllm import PoolingParams
 
@@ -106,11 +116,12 @@ class VllmEngine(Engine):
         params = PoolingParams(task="token_embed", use_activation=False)
         for _ in range(_ATTEMPTS):
             try:
-                (rendered,) = await llm.renderer.render_cmpl_async([dict(request)])
+                rendered = await self._render(llm, request)
                 *_, output = [part async for part in llm.encode(rendered, params, str(next(self._numbers)), adapted)]
             except Exception as error:
                 raise self._blame(llm, error) from error
             if output.outputs.data.numel():
+                self._count(output)
                 states = output.outputs.data[tap.positions(output.prompt_token_ids)]
                 return states.float().expand(len(tap.layers), -1, -1).numpy()
         raise self._gave_up()
@@ -152,6 +163,7 @@ class VllmEngine(Engine):
         adapter: str | None,
         sampling: Sampling,
         scored: list[int] | None = None,
+        priority: int = 0,
     ) -> tuple[Answer, Any]:
         """The answer, and vLLM's last output."""
         llm = self._running()
@@ -160,18 +172,28 @@ class VllmEngine(Engine):
             params = self._params(sampling, scored)
             for _ in range(_ATTEMPTS):
                 answer = Answer(self.family, sampling)
-                (rendered,) = await llm.renderer.render_cmpl_async([dict(request)])
-                number = str(next(self._numbers))
-                async with aclosing(llm.generate(rendered, params, number, lora_request=adapted)) as outputs:
+                rendered, number = await self._render(llm, request), str(next(self._numbers))
+                async with aclosing(
+                    llm.generate(rendered, params, number, lora_request=adapted, priority=priority)
+                ) as outputs:
                     async for output in outputs:
                         steps = output.outputs[0]
                         for token, top in itertools.zip_longest(steps.token_ids, steps.logprobs or ()):
                             answer.add(token, top and {key: entry.logprob for key, entry in top.items()})
                         if answer.stopped or steps.finish_reason in ("stop", "length"):
+                            self._count(output)
                             return answer, output
         except Exception as error:
             raise self._blame(llm, error) from error
         raise self._gave_up()
+
+    async def _render(self, llm: Any, request: dict[str, Any]) -> Any:
+        if self.spec.embedded:  # there is so little to do that the renderer's threads would only add to it
+            return llm.renderer.render_cmpl([dict(request)])[0]
+        return (await llm.renderer.render_cmpl_async([dict(request)]))[0]
+
+    def _count(self, output: Any) -> None:
+        self.computed_tokens += len(output.prompt_token_ids) - (output.num_cached_tokens or 0)
 
     def _params(self, sampling: Sampling, scored: list[int] | None) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -190,6 +212,7 @@ class VllmEngine(Engine):
             ignore_eos=True,
             stop_token_ids=list(stop_tokens),
             detokenize=False,
+            skip_clone=True,
             output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
         )
 

@@ -9,14 +9,15 @@ import os
 import pkgutil
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines import plugin
 from pipeline.engines.startup import one_line
-from pipeline.engines.vllm import lora, settings
+from pipeline.engines.vllm import forking, lora, settings
 from pipeline.engines.vllm.reaper import Reaper
 from pipeline.errors import ConfigError, EngineDeadError, MmpipeError
 
@@ -70,6 +71,7 @@ class Launch:
         for architecture in family.checkpoint.config.get("architectures", ()):
             if _hosted.setdefault(architecture, spec.embedded) != spec.embedded:
                 raise ConfigError(f"One process cannot host {architecture} both split and stock.")
+        preload(spec)
         fetch = partial(_fetch, family, list(spec.adapters.values()))
         placement = None
         if spec.spans_nodes:
@@ -92,7 +94,8 @@ class Launch:
                 config.parallel_config.placement_group = placement.group
             from vllm.v1.engine.async_llm import AsyncLLM
 
-            llm = AsyncLLM.from_vllm_config(config, disable_log_stats=arguments.get("disable_log_stats", False))
+            with forking.forked_from_server() if _forks(spec) else nullcontext():
+                llm = AsyncLLM.from_vllm_config(config, disable_log_stats=arguments.get("disable_log_stats", False))
         finally:
             changed = {name: before.get(name) for name, value in os.environ.items() if before.get(name) != value}
             self._held.callback(_restore, changed)
@@ -127,6 +130,24 @@ class Launch:
             ModelRegistry.register_model(plugin.settings()["architecture"], pkgutil.resolve_name(model))
         # This context gets the large token budget of offline batches.
         return engine_args.create_engine_config(UsageContext.LLM_CLASS)
+
+
+def preload(spec: EngineSpec) -> None:
+    """Import vLLM here and, at the same time, for its engine core."""
+    before = dict(os.environ)
+    variables = settings.environment(spec)
+    os.environ.update(variables)
+    try:
+        if _forks(spec):
+            forking.start_server()
+        import_module("vllm.v1.engine.async_llm")
+    finally:
+        _restore({name: before.get(name) for name in variables})
+
+
+def _forks(spec: EngineSpec) -> bool:
+    """The CPU build preloads libraries into its processes, and NUMA binding wraps their program."""
+    return spec.device == "gpu" and not spec.spans_nodes and not spec.config.arguments.get("numa_bind")
 
 
 def claim_cache(held: ExitStack) -> Path:

@@ -16,11 +16,11 @@ _POLL_SECONDS = 0.2
 
 
 class Reaper:
-    """Adopts the processes that this one starts from now until `seal`."""
+    """Adopts the processes that start below this one from now until `seal`."""
 
     def __init__(self, cleanup: Sequence[str] = ()) -> None:
         """`cleanup` is a command to run if the host dies without calling `close`."""
-        spared = ",".join(str(child.pid) for child in psutil.Process().children())
+        spared = ",".join(str(child.pid) for child in psutil.Process().children(recursive=True))
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, str(os.getpid()), spared, *cleanup],
             stdin=subprocess.PIPE,
@@ -49,7 +49,7 @@ class Reaper:
 def _new_children(host: psutil.Process, spared: set[str]) -> set[psutil.Process]:
     found = set()
     with contextlib.suppress(psutil.Error):
-        for child in host.children():
+        for child in host.children(recursive=True):  # the engine core may be a fork server's child
             with contextlib.suppress(psutil.Error):
                 # The tracker outlives the engine, to unlink the shared memory that a kill leaves behind.
                 if str(child.pid) not in spared and "resource_tracker" not in " ".join(child.cmdline()):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.startup import cpu_threads, family_module, refuse_unknown_arguments
+from pipeline.engines.vllm.tuning import tuning
 from pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 WAY_ROUND = "set `encoder.mode: engine` to run stock vLLM"
 
-_MIB = 1 << 20
 _EMBEDDINGS_ONLY = {"enable_mm_embeds": True, "language_model_only": True}
 
 
@@ -105,10 +105,6 @@ def plugin_model(family: Family) -> tuple[str, str] | None:
     return architectures[0], f"{module}:{architectures[0]}"
 
 
-def max_sequences(spec: EngineSpec) -> int:
-    return spec.config.arguments.get("max_num_seqs", 256 if spec.device == "gpu" else 32)
-
-
 def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
     """Our defaults under the user's own arguments."""
     tensor, pipeline = spec.config.ranks
@@ -121,19 +117,15 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
         # Left unset, vLLM picks Ray inside a placement group and waits for GPUs that its actor holds.
         "distributed_executor_backend": _executor(spec),
         "max_model_len": spec.context_length,
-        "max_num_seqs": max_sequences(spec),
         "generation_config": "vllm",
         "use_tqdm_on_load": False,
+        **tuning(family, spec),
     }
     if spec.device == "gpu":
         defaults["gpu_memory_utilization"] = spec.gpu_memory
-    else:
-        # Together these skip the warm-up, and the claim on most of the machine's memory.
-        defaults["enforce_eager"] = True
-        defaults["kv_cache_memory_bytes"] = _cpu_cache_bytes(family, spec)
-        if "kv_lora_rank" in family.text_config:
-            # The CPU's rotary kernel takes heads to be contiguous, and those of latent attention are not.
-            defaults["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
+    elif "kv_lora_rank" in family.text_config:
+        # The CPU's rotary kernel takes heads to be contiguous, and those of latent attention are not.
+        defaults["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     if spec.embedded:
         # Prompts arrive as tokens and the family decodes the answers. Inkling's own mode needs a tokenizer.
         defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": not spec.guided, "tokenizer_mode": "hf"}
@@ -167,17 +159,6 @@ def _executor(spec: EngineSpec) -> str:
     if spec.spans_nodes:
         return "ray"
     return "uni" if spec.config.gpus == spec.config.data_parallel else "mp"
-
-
-def _cpu_cache_bytes(family: Family, spec: EngineSpec) -> int:
-    """Room for a full batch, up to 2 GiB, and always for two of the longest requests."""
-    text = family.text_config
-    heads = text.get("num_attention_heads") or 32
-    head = text.get("head_dim") or text.get("hidden_size", 4096) // heads
-    width = (text.get("num_key_value_heads") or heads) * head
-    element = 4 if family.resolve_dtype("cpu") == "float32" else 2
-    request = 2 * text.get("num_hidden_layers", 32) * width * element * spec.context_length
-    return max(256 * _MIB, 2 * request, min(2048 * _MIB, request * max_sequences(spec)))
 
 
 def environment(spec: EngineSpec) -> dict[str, str]:

@@ -1,0 +1,29 @@
+"""What a language model takes of a GPU's memory, estimated from its checkpoint's configuration."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pipeline.models.base import Family
+
+
+def weight_bytes(family: Family) -> int:
+    """As the checkpoint's index states it, or else as a dense model of its width and depth would have."""
+    if stated := family.checkpoint.read_json("model.safetensors.index.json").get("metadata", {}).get("total_size"):
+        return int(stated)
+    text = family.text_config
+    width = text.get("hidden_size", 4096)
+    inner = text.get("intermediate_size")
+    layer = 4 * width * width + 3 * width * (inner if isinstance(inner, int) else 4 * width)
+    return 2 * (text.get("num_hidden_layers", 32) * layer + 2 * text.get("vocab_size", 0) * width)
+
+
+def state_bytes(family: Family) -> int:
+    """What the linear-attention layers hold for each running request, however short. Other models have none."""
+    text = family.text_config
+    if "linear_num_value_heads" not in text:
+        return 0
+    kinds = text.get("layer_types") or ["linear_attention"] * text["num_hidden_layers"]
+    head = text["linear_key_head_dim"] * text["linear_value_head_dim"]
+    return 4 * head * text["linear_num_value_heads"] * kinds.count("linear_attention")

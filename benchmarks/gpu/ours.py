@@ -1,0 +1,64 @@
+"""mmpipe, as a user runs it."""
+
+import shutil
+import time
+from collections.abc import Iterator
+
+import pyarrow.parquet as pq
+
+import pipeline
+from benchmarks.gpu.rates import steady
+from benchmarks.gpu.trial import Line, Trial, info_of
+
+_REPORTED = (
+    "engine",
+    "encoder_mode",
+    "seconds",
+    "busy_seconds",
+    "prompt_tokens",
+    "prompt_tokens_computed",
+    "engine_loads",
+    "engine_idle_seconds",
+)
+
+
+def run(trial: Trial) -> Iterator[Line]:
+    (workload,) = trial.workloads
+    job, rows = trial.job(workload), trial.rows[workload.name]
+    output = job["output"]
+    shutil.rmtree(output, ignore_errors=True)
+    try:
+        summary = pipeline.run(**job)
+        ended = time.time()
+    finally:
+        if (log := output / "_run.log").exists():
+            print(log.read_text(), flush=True)
+
+    files = list((output / "_state/answers").glob("*.pq"))
+    answers = pq.read_table(files, columns=["time", "completion_tokens"], partitioning=None)
+    asked = rows * len(workload.questions)
+    if summary.rows_failed or {len(answers), summary.requests_generated} != {asked}:
+        raise RuntimeError(
+            f"{len(answers)} answers are stored for {asked} requests; {summary.rows_failed} rows failed."
+        )
+    times = answers["time"].to_numpy()
+    queued = _queued_pictures(trial) * len(workload.questions)
+    yield {
+        "workload": workload.name,
+        **steady(times, workload, queued, queued),
+        "gpus": trial.gpus or 1,
+        "set": trial.overrides,
+        "pictures": rows,
+        "answers": asked,
+        "wall_seconds": round(ended - trial.started, 1),
+        "first_answer_seconds": round(times.min() - trial.started, 1),
+        "generated_tokens": int(answers["completion_tokens"].to_numpy().sum()),
+        **{name: summary.as_dict()[name] for name in _REPORTED},
+    }
+
+
+def _queued_pictures(trial: Trial) -> int:
+    """Those whose embeddings fill the engines' queues: the tower runs ahead by these, and ends early by as many."""
+    rows = [trial.family.layout(info_of(file)).rows for file in trial.pictures(256)]
+    each = 2 * trial.family.hidden_size * sum(rows) // len(rows)
+    return (trial.resolved.engine.queue_mib << 20) * max(1, trial.gpus // trial.spec.config.gpus) // each

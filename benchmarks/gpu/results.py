@@ -1,0 +1,66 @@
+"""Results as lines of JSON, and the comparison of those that were measured alike."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.gpu.trial import Line
+
+PEERS = ("offline", "serve", "ray")
+_ALIKE = ("model", "card", "engine_args", "preprocessing")
+
+
+def record(line: Line, file: Path) -> None:
+    if "rate" in line:
+        line["gpu_hours_a_million"] = round(1e6 / 3600 * _gpu_seconds(line), 3)
+    if "work_seconds" in line:  # what the workload would take as a job of its own
+        start = line.get("start_seconds") or line["first_answer_seconds"]
+        line["wall_seconds"] = round(start + line["work_seconds"], 1)
+    text = json.dumps(line)
+    print(text, flush=True)
+    with file.open("a") as results:
+        print(text, file=results)
+
+
+def comparisons(file: Path) -> Iterator[Line]:
+    """One for each workload and each `--set` of mmpipe's, from the latest result of each side."""
+    latest = {}
+    for line in map(json.loads, filter(str.strip, file.read_text().splitlines())):
+        if "rate" in line:
+            latest[_conditions(line), line["side"], line.get("workload"), *line.get("set", ())] = line
+    for (conditions, side, workload, *_), ours in latest.items():
+        if side == "mmpipe":
+            others = {name: latest.get((conditions, name, workload)) for name in (*PEERS, "language")}
+            others["tower"] = latest.get((conditions, "tower", None))
+            yield _compare(ours, {name: line for name, line in others.items() if line})
+
+
+def _compare(ours: Line, others: dict[str, Line]) -> Line:
+    """Ratios are of GPU time, so they hold when the sides used different numbers of cards."""
+    sides = {"mmpipe": ours} | others
+    result = {name: ours[name] for name in ("model", "card", "workload", "set")}
+    for figure in ("rate", "gpu_hours_a_million"):
+        result[figure] = {name: line[figure] for name, line in sides.items()}
+    result["too_short"] = [name for name, line in sides.items() if line.get("too_short")]
+    if peers := {name: _gpu_seconds(others[name]) for name in PEERS if name in others}:
+        result["best_peer"] = best = min(peers, key=peers.__getitem__)
+        result["ratio_to_best_peer"] = round(peers[best] / _gpu_seconds(ours), 3)
+    if others.keys() >= {"language", "tower"}:
+        limit = _gpu_seconds(others["language"]) + _gpu_seconds(others["tower"])
+        result["rate"]["limit"] = round(ours["gpus"] / limit, 2)
+        result["gpu_hours_a_million"]["limit"] = round(1e6 / 3600 * limit, 3)
+        result["share_of_limit"] = round(limit / _gpu_seconds(ours), 3)
+    if "offline" in others:
+        result["first_answer_ratio"] = round(
+            ours["first_answer_seconds"] / others["offline"]["first_answer_seconds"], 2
+        )
+    return {"side": "comparison"} | result
+
+
+def _conditions(line: Line) -> str:
+    return json.dumps([line[name] for name in _ALIKE], sort_keys=True)
+
+
+def _gpu_seconds(line: Line) -> float:
+    """For one picture."""
+    return line["gpus"] / line["rate"]

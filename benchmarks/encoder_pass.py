@@ -27,6 +27,7 @@ import pyarrow.parquet as pq
 import ray
 
 import pipeline
+from benchmarks.loopback import keep_to_loopback
 from benchmarks.photos import jpegs
 from pipeline.progress import Stage
 from pipeline.runtime.nodes import NODE_SETTINGS
@@ -135,6 +136,7 @@ SIDES = {side.__name__: side for side in (tower_alone, mmpipe, plain_ray_data)}
 
 
 def main() -> None:
+    keep_to_loopback()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tower", choices=TOWERS, default="qwen3_5-small")
     parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])

@@ -19,6 +19,7 @@ from urllib.parse import quote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.loopback import keep_to_loopback
 from benchmarks.photos import jpeg
 from benchmarks.sides import SIDES, Trial
 from pipeline.models import open_family
@@ -123,6 +124,7 @@ class Benchmark:
 
 
 def main() -> None:
+    keep_to_loopback()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--rows", type=int, default=300)

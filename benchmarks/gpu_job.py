@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import pipeline
+from benchmarks.loopback import keep_to_loopback
 from benchmarks.photos import jpeg
 from benchmarks.tower_checkpoint import write_smolvlm
 
@@ -31,6 +32,7 @@ def write_input(folder: Path, numbers: list[int]) -> None:
 
 
 def main() -> None:
+    keep_to_loopback()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=3000)
     rows = parser.parse_args().rows

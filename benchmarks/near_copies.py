@@ -21,6 +21,7 @@ from PIL import Image
 from skimage import data
 
 import pipeline
+from benchmarks.loopback import keep_to_loopback
 
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "moon", "brick", "grass", "gravel", "retina")
 SIDE, STEP = 256, 128
@@ -66,6 +67,7 @@ def score(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def main() -> None:
+    keep_to_loopback()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--distances", type=int, nargs="+", default=[10, 20, 40])
     parser.add_argument("--json", action="store_true")

@@ -19,6 +19,7 @@ import numpy as np
 
 import pipeline
 from benchmarks import scale
+from benchmarks.loopback import keep_to_loopback
 from pipeline.records import Completion, Prompt, Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stand_in import StandIn
@@ -61,6 +62,7 @@ def watch_engine(model: Path, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    keep_to_loopback()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     settings = parser.parse_args()

@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from benchmarks.loopback import keep_to_loopback
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stand_in import BACKEND
 
@@ -69,6 +70,7 @@ def measure(model: Path, rows: int, hot: bool) -> dict[str, Any]:
 
 
 def main() -> None:
+    keep_to_loopback()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--inputs", nargs="+", choices=["distinct", "hot"], default=["distinct", "hot"])

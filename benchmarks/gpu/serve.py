@@ -30,6 +30,7 @@ def run(trial: Trial) -> Iterator[Line]:
         "host": "127.0.0.1",
         "port": port,
         "api_server_count": trial.front_ends,
+        "chat_template_content_format": "openai",  # as parts, which is how mmpipe hands them to the template
         "enable_prompt_tokens_details": True,
         "disable_log_stats": True,
         "disable_uvicorn_access_log": True,

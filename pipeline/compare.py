@@ -13,13 +13,14 @@ import sys
 import tempfile
 import traceback
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from pipeline.engines import EngineSpec, engine_class
-from pipeline.engines.agreement import TOLERANCES, Verdict, judge
+from pipeline.engines.agreement import TOLERANCES, Verdict
 from pipeline.engines.startup import family_module, one_line
-from pipeline.engines.trial import Case, answer_cases
+from pipeline.engines.trial import Case, answer_cases, judge_cases
 from pipeline.errors import ConfigError, MmpipeError, RowError
 from pipeline.job import EncoderConfig, Job
 from pipeline.preview import preview_rows
@@ -47,6 +48,7 @@ class Comparison:
     dtype: str
     pairs: list[Pair]
     skipped: list[dict[str, str]]  # rows that a run would file as errors
+    log: str | None = None  # what both sides printed, which is kept unless they agree
 
     @property
     def agrees(self) -> bool:
@@ -64,6 +66,7 @@ class Comparison:
                 for pair in self.pairs
             ],
             "skipped": self.skipped,
+            "log": self.log,
         }
 
     def __str__(self) -> str:
@@ -79,6 +82,13 @@ class Comparison:
             f"{agreeing} of {len(self.pairs)} answers agree with stock {self.engine} in {self.dtype}. "
             f"Log-probabilities differ by up to {gap:.4f}; the limit is {TOLERANCES[self.dtype]}."
         )
+        if rounded := sum(pair.verdict.rounding for pair in self.pairs):
+            lines.append(
+                f"{rounded} of those that agree are past the limit at a token where rounding alone gives either "
+                "outcome, as it does when it switches an expert. They were compared only up to that token."
+            )
+        if self.log:
+            lines.append(f"The engines' log is {self.log}.")
         return "\n".join(lines)
 
 
@@ -95,12 +105,18 @@ def compare(job: Job, rows: int) -> Comparison:
         raise MmpipeError(f"There is no row to compare; {reason}")
     spec = _spec(recipe, list(cases.values()), max(lengths))
     engine_class(spec.backend).check(family, spec)
-    split, stock = (
-        answer_apart(family, replace(spec, embedded=embedded), list(cases.values())) for embedded in (True, False)
-    )
-    dtype = family.resolve_dtype(spec.device)
-    pairs = [_pair(*name, ours, theirs, dtype) for name, ours, theirs in zip(cases, split, stock, strict=True)]
-    return Comparison(spec.backend, dtype, pairs, skipped)
+    with tempfile.NamedTemporaryFile(prefix="mmpipe-compare-", suffix=".log", delete=False) as log:
+        stock = answer_apart(family, replace(spec, embedded=False), list(cases.values()), log)
+        split = answer_apart(family, spec, list(cases.values()), log, stock)
+    pairs = [
+        Pair(*name, getattr(ours, "text", ""), getattr(theirs, "text", ""), verdict)
+        for name, (ours, verdict), theirs in zip(cases, split, stock, strict=True)
+    ]
+    comparison = Comparison(spec.backend, family.resolve_dtype(spec.device), pairs, skipped)
+    if not comparison.agrees:
+        return replace(comparison, log=log.name)
+    os.unlink(log.name)
+    return comparison
 
 
 def _gather(recipe: Recipe, rows: int) -> tuple[dict[tuple[str, str], Case], list[int], list[dict[str, str]]]:
@@ -158,44 +174,36 @@ def _require_stock(family: Family, backend: str) -> None:
         )
 
 
-def _pair(row_id: str, task: str, split: Any, stock: Any, dtype: str) -> Pair:
-    for side, answer in (("split", split), ("stock", stock)):
-        if isinstance(answer, RowError):
-            texts = (getattr(split, "text", ""), getattr(stock, "text", ""))
-            return Pair(row_id, task, *texts, Verdict(False, f"the {side} side failed: {answer}"))
-    return Pair(row_id, task, split.text, stock.text, judge(split, stock, TOLERANCES[dtype]))
-
-
-def answer_apart(family: Family, spec: EngineSpec, cases: Sequence[Case]) -> list[Any]:
-    """`answer_cases` in a fresh process. Its chatter goes to a log, which is kept if it fails."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        tempfile.NamedTemporaryFile(prefix="mmpipe-compare-", suffix=".log", delete=False) as log,
-    ):
+def answer_apart(
+    family: Family,
+    spec: EngineSpec,
+    cases: Sequence[Case],
+    log: IO[bytes] | None = None,
+    stock: Sequence[Any] | None = None,
+) -> list[Any]:
+    """`answer_cases`, or with the stock answers `judge_cases`, in a fresh process that prints to the log."""
+    work = answer_cases if stock is None else partial(judge_cases, stock=stock)
+    with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "exchange"
-        exchange.write_bytes(pickle.dumps((family, spec, cases)))
-        command = [sys.executable, "-P", "-m", "pipeline.compare", str(exchange)]
+        exchange.write_bytes(pickle.dumps(partial(work, family, spec, cases)))
+        command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", "pipeline.compare", str(exchange)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         status = subprocess.run(command, stdout=log, stderr=log, env=environment, check=False).returncode
-        outcome = None if status else pickle.loads(exchange.read_bytes())
+        outcome: Any = MmpipeError(f"Its process ended with status {status}.")
+        if not status:
+            outcome = pickle.loads(exchange.read_bytes())
     if isinstance(outcome, list):
-        os.unlink(log.name)
         return outcome
-    side = "split" if spec.embedded else "stock"
-    if isinstance(outcome, MmpipeError):
-        raise type(outcome)(f"The {side} side failed (see {log.name}): {outcome}")
-    raise MmpipeError(f"The {side} side ended with status {status}: see {log.name}.")
+    side, where = "split" if spec.embedded else "stock", f" (see {log.name})" if log else ""
+    raise type(outcome)(f"The {side} side failed{where}: {outcome}")
 
 
 def _serve(exchange: Path) -> None:
-    outcome: object
     try:
-        outcome = answer_cases(*pickle.loads(exchange.read_bytes()))
-    except MmpipeError as error:
-        outcome = error
+        outcome = pickle.loads(exchange.read_bytes())()
     except Exception as error:
         traceback.print_exc()
-        outcome = MmpipeError(one_line(error))
+        outcome = error if isinstance(error, MmpipeError) else MmpipeError(one_line(error))
     exchange.write_bytes(pickle.dumps(outcome))
 
 

@@ -1,21 +1,29 @@
 """The preflight comparison, and the rule by which it judges."""
 
+import asyncio
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from pipeline.compare import compare
-from pipeline.engines.agreement import judge
+from pipeline.engines import open_engine, trial
+from pipeline.engines.agreement import judge, reconsider
 from pipeline.engines.config import EngineConfig
 from pipeline.engines.requests import Traced
+from pipeline.engines.transformers.stock import StockModel
+from pipeline.engines.trial import answer_cases, judge_cases, make_prompts
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.job import Job, TaskConfig
 from pipeline.models.config import ModelConfig
 from pipeline.models.smolvlm.family import SmolVLM
 from pipeline.sources.config import InputConfig
-from tests.engines.support import photo
+from tests.engines.support import case, photo, spec_for, tiny_family
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -45,6 +53,61 @@ def test_only_proven_near_ties_are_forgiven(split, stock, agrees, reason):
     verdict = judge(split, stock, 0.02)
     assert verdict.agrees == agrees
     assert reason in verdict.reason
+
+
+OURS, THEIRS = traced(CLEAR, {7: -0.2, 8: -2.0, 9: -3.0}), traced(CLEAR, {7: -1.2, 8: -0.5, 9: -3.0})
+
+
+@pytest.mark.parametrize(
+    ("nudged", "forgiven"),
+    [
+        ([OURS, THEIRS], True),
+        ([OURS, OURS], False),
+        ([THEIRS, THEIRS], False),
+        ([OURS, traced(CLEAR, {7: -1.0, 8: -0.7, 9: -3.0})], False),
+        ([OURS, traced(CLEAR, {7: -1.2, 8: -0.5, 9: -2.0})], False),
+        ([OURS, traced({6: 0.0}, THEIRS.logprobs[1]), traced(CLEAR)], False),
+    ],
+    ids=["both", "always ours", "never ours again", "barely in the limit", "another token moved", "parted earlier"],
+)
+def test_rounding_is_blamed_only_when_it_gives_both_outcomes(nudged, forgiven):
+    verdict = reconsider(judge(OURS, THEIRS, 0.3), OURS, THEIRS, nudged, 0.3)
+    assert (verdict.agrees, verdict.rounding, verdict.token, verdict.gap) == (forgiven, forgiven, 1, 1.5)
+
+
+def test_an_expert_that_rounding_switches_is_told_from_another_picture(tmp_path):
+    family, spec = tiny_family("llama4", tmp_path, "bfloat16"), spec_for("transformers")
+    cat = photo("chelsea", (56, 56))
+    one = case(cat, "Describe the photo.", max_tokens=1)
+    tie_two_experts(family, one)
+    # A stock tower rounds its own way. Take the first such way that switches the expert.
+    (prompt,) = make_prompts(family, spec, [one])
+    ways = answer_prompts(family, spec, one, [prompt, *(trial._nudge(prompt, "bfloat16", -n) for n in range(1, 33))])
+    switched = next(way for way in ways if judge(ways[0], way, 0.3).token is not None)
+    (other,) = answer_cases(family, spec, [case(255 - cat, "Describe the photo.", max_tokens=1)])
+
+    (_, rounded), (_, wrong) = judge_cases(family, spec, [one, one], [switched, other])
+    assert rounded.agrees and rounded.rounding and "rounding decides" in rounded.reason
+    assert not wrong.agrees and wrong.token == 0
+
+
+def tie_two_experts(family, one):
+    """Rewrite the router, so that it rates its two favourites alike at the end of this prompt."""
+    stock, seen = StockModel(family, spec_for("transformers")), []
+    router = stock.model.language_model.model.layers[1].feed_forward.router
+    router.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][-1].float()))
+    stock.answer(one)
+    state, weight = seen[0], router.weight.detach().float()
+    weight += torch.outer(torch.tensor([2.0, 2.0, -2.0, -2.0]) - weight @ state, state / state.dot(state))
+    for path in family.checkpoint.folder().glob("*.safetensors"):
+        tensors = {
+            name: weight.bfloat16() if "router" in name else own.clone() for name, own in load_file(path).items()
+        }
+        save_file(tensors, path, {"format": "pt"})
+
+
+def answer_prompts(family, spec, one, prompts):
+    return asyncio.run(trial._serving(open_engine(family, spec), trial._answer, [one] * len(prompts), prompts))
 
 
 @pytest.fixture
@@ -92,13 +155,16 @@ def test_a_fault_in_the_split_path_shows(job, monkeypatch):
     assert not comparison.agrees
     assert not any(pair.verdict.agrees for pair in comparison.pairs if pair.task == "caption")
     assert "DIFFERS" in str(comparison)
+    assert comparison.log in str(comparison) and Path(comparison.log).exists()
 
 
 def test_a_side_that_fails_says_why(job, tmp_path):
     config = tmp_path / "model" / "config.json"
     config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3', 1))
-    with pytest.raises(ConfigError, match=r"The split side failed \(see .*\.log\): .* lacks 9 language"):
+    with pytest.raises(ConfigError, match=r"The split side failed \(see .*\.log\): .* lacks 9 language") as failure:
         compare(job, rows=2)
+    log = Path(re.search(r"see (\S+\.log)", str(failure.value))[1]).read_text()
+    assert "Traceback" in log and "ConfigError" in log and "language.py" in log
 
 
 def test_nothing_to_compare_is_never_agreement(job, tmp_path):

@@ -1,0 +1,44 @@
+"""`mmpipe compare` for each family: our tower and plugin model beside stock vLLM."""
+
+import importlib.util
+
+import pytest
+
+from tests.gpu.support import MARKS, printed, small_job, start
+
+pytestmark = MARKS
+
+ROWS = 8
+ASK = {"tasks": {"caption": {"prompt": "Describe the photo.", "max_tokens": 8}}}
+
+
+def compare(folder, family, module="pipeline", **options):
+    """The exit status, and the verdict of each row."""
+    job = small_job(folder, family, ROWS, **options) | ASK
+    job["model"]["trust_remote_code"] = family == "kimi_vl"  # for its stock processor
+    status = start(folder, "compare", job, "--rows", "0", module=module).wait()
+    said = (folder / "stderr.log").read_text()
+    if "No module named 'cutlass'" in said and not importlib.util.find_spec("cutlass"):
+        pytest.skip(f"This install of vLLM lacks its CuTe kernels. {said}")
+    record = printed(folder)
+    print(*(f"{row['gap']:.2f}: {row['reason']}" for row in record["requests"]), sep="\n")
+    assert (record["engine"], record["dtype"], len(record["requests"])) == ("vllm", "bfloat16", ROWS)
+    return status, record["requests"]
+
+
+@pytest.mark.parametrize("family", ["inkling", "kimi_vl", "llama4", "qwen3_5"])
+def test_with_a_router_the_sound_rows_agree_and_a_faulty_one_does_not(folder, family):
+    options = {"moe": True} if family == "qwen3_5" else {}
+    status, (*sound, faulty) = compare(folder, family, "tests.gpu.with_a_fault", **options)
+    assert all(row["agrees"] for row in sound), sound
+    assert (status, faulty["agrees"]) == (1, False) and faulty["token"] is not None, faulty
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("smolvlm", {}), ("qwen3_5", {}), ("qwen3_5", {"moe": True, "text": {"num_experts_per_tok": 4}})],
+    ids=["smolvlm", "qwen3_5", "qwen3_5 with every expert active"],
+)
+def test_with_no_expert_to_switch_every_row_is_within_the_limit(folder, family, options):
+    status, rows = compare(folder, family, **options)
+    assert status == 0 and not any(row["rounding"] for row in rows), rows

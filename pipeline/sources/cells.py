@@ -1,6 +1,8 @@
 """The ways that a cell holds media: bytes, {bytes, path}, base64, data URIs, paths, URLs, and lists of them."""
 
+import ast
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,12 +17,14 @@ try:
 except ImportError:
     from base64 import b64decode  # type: ignore[assignment]
 
-_KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio")
+KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio", "file_uri", "fileUri")
 _LONGEST_PATH = 4096
 _DATA_URI = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _BASE64_HEAD = re.compile(r"[A-Za-z0-9+/_-]{24}")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://\S*\s*\Z", re.IGNORECASE)
+_QUOTED = r"""b?'(?:[^'\\]++|\\.)*+'|b?"(?:[^"\\]++|\\.)*+\""""
+_PRINTED = re.compile(rf"(?=[\[{{b])(?:[\[\]{{}}:,\s]{{0,8}}+(?:{_QUOTED}|None|null)){{1,4096}}+[\]}}\s]{{0,8}}")
 _SIGNED = re.compile(
     r"[?&][\w.-]*(sig|signature|token|credential|secret|password|key|keyid|auth|hmac|jwt)=", re.IGNORECASE
 )
@@ -32,19 +36,34 @@ def references(cell: Any) -> Iterator[bytes | str]:
         for item in cell:
             yield from references(item)
     elif isinstance(cell, dict):
-        found = next((cell[key] for key in _KEYS if cell.get(key)), None)
-        if found is None and not cell.keys() & set(_KEYS):
+        found = next((cell[key] for key in KEYS if not is_empty(cell.get(key))), None)
+        if found is None and not cell.keys() & set(KEYS):
             raise RowError("bad_row", f"a media cell needs bytes, path or url, not {', '.join(cell)[:80]}")
-        yield from references(found or b"")
+        yield from references(b"" if found is None else found)
     elif isinstance(cell, bytes):
         # Some writers store text in binary columns.
         is_text = cell.startswith((b"http://", b"https://", b"data:")) or _is_base64(cell[:24].decode("latin-1"))
         yield cell.decode("latin-1") if is_text else cell
     elif isinstance(cell, str):
-        if cell.strip():
+        if (printed := read_printed(cell)) is not None:
+            yield from references(printed)
+        elif cell.strip() not in ("", "[]"):
             yield cell
-    elif cell is not None and cell == cell:  # pandas writes a missing value as NaN
+    elif hasattr(cell, "shape") or (cell is not None and cell == cell):  # pandas writes a missing value as NaN
         raise RowError("bad_row", f"a media cell holds {str(cell)[:40]}, which is not bytes, a path or a URL")
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str | bytes | list | dict) and not cell)
+
+
+def read_printed(text: str) -> Any:
+    """Bytes, a list or a dict as Python or JSON prints it, which is how pandas saves one into a CSV."""
+    if _PRINTED.fullmatch(text):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(text)
+    return None
 
 
 def is_inline(text: str) -> bool:
@@ -95,6 +114,9 @@ def strip(cell: Any, keep_media: bool) -> Any:
         return None if items and all(item is None for item in items) else items
     if isinstance(cell, dict):
         return {key: strip(item, keep_media) for key, item in cell.items()}
+    if isinstance(cell, str) and (printed := read_printed(cell)) is not None:
+        stripped = strip(printed, keep_media)
+        return cell if stripped == printed else stripped and json.dumps(stripped, ensure_ascii=False)
     if isinstance(cell, bytes) or (isinstance(cell, str) and is_inline(cell)):
         return cell if keep_media else None
     return without_secrets(cell) if isinstance(cell, str) else cell

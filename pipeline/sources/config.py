@@ -31,6 +31,8 @@ class InputConfig:
     http_per_host: int = 8  # connections from one worker
     max_line_bytes: int = 128 << 20
     max_depth: int = 32  # of nested JSON
+    rows: str | None = None  # the dotted path to a JSON file's rows, or "." for its top; detected when unset
+    media_optional: bool = False  # ask a row whose media cells are empty, even if it holds no prompt of its own
 
     def __post_init__(self) -> None:
         for name in ("limit", "http_timeout", "http_per_host", "max_line_bytes", "max_depth"):

@@ -1,42 +1,29 @@
-"""OpenAI chat messages and batch requests, LLaVA conversations and plain prompts, as one kind of message."""
+"""Chat messages, batch requests, training conversations and plain prompts, as one kind of message."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import RowError
+from pipeline.media.sniff import kind_of_name
 from pipeline.records import Message
-from pipeline.sources import cells
+from pipeline.sources import batches, cells
 from pipeline.sources.jsonl import parse_json
-from pipeline.sources.roles import Group, is_prompt
+from pipeline.sources.names import plain_name, read_field
+from pipeline.sources.roles import Group, holds_turns, is_prompt, may_be_request, media_rank
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = ("image_url", "input_image", "image", "input_audio", "audio_url", "audio")
+_MEDIA_PARTS = (
+    *("image_url", "input_image", "image", "input_audio", "audio_url", "audio"),
+    *("inline_data", "inlineData", "file_data", "fileData"),
+)
 _MEDIA_KEYS = (*_MEDIA_PARTS, "url", "path", "base64", "source")
 _SLOT = re.compile(r"\n?<(?:image|audio)>\n?")
-_SETTINGS = {
-    "max_tokens": ("max_tokens", int, 1, 2**31),
-    "max_completion_tokens": ("max_tokens", int, 1, 2**31),
-    "max_output_tokens": ("max_tokens", int, 1, 2**31),
-    "temperature": ("temperature", float, 0, 100),
-    "top_p": ("top_p", float, math.ulp(0), 1),
-    "top_k": ("top_k", int, -1, 2**31),
-    "seed": ("seed", int, -(2**63), 2**63 - 1),
-}
-# Settings that would change the answer, and the value at which they do not.
-_UNSUPPORTED = {
-    "n": 1,
-    "tools": None,
-    "response_format": {"type": "text"},
-    "logit_bias": None,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-}
+_LINK = re.compile(r"<(img|audio)>([^<>\n]+)</\1>")
+_VIDEO_SLOT = re.compile(r"\A\s*<video>(\n|\S)|\n<video>\s*\Z")
 
 
 @dataclass
@@ -46,6 +33,7 @@ class Request:
     media: list[Any]
     messages: list[Message] | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
+    column: str | None = None  # where `messages` came from
 
     def messages_json(self, kinds: list[str]) -> str | None:
         if self.messages is None:
@@ -56,25 +44,54 @@ class Request:
         return json.dumps(self.messages, ensure_ascii=False)
 
 
-def read_request(row: Mapping[str, Any], texts: Group, media: list[Any], max_depth: int) -> Request:
-    """`media` is what the row's columns hold. A conversation places it, and may bring its own."""
-    for name in texts:
-        value = row[name]
+def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_column: bool, max_depth: int) -> Request:
+    """`media` is what the row's columns hold, if the table `has_column` for any. A conversation places it."""
+    for name in asks:
+        value, sampling = row[name], {}
+        if may_be_request(name) and not holds_turns(value):
+            continue
         if isinstance(value, str) and not is_prompt(name) and _holds_json(value):
             value = parse_json(value, max_depth)
-        if isinstance(value, dict) and (turns := value.get("messages", value.get("input"))) is not None:
-            turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
-            if isinstance(turns, list) and value.get("instructions"):
-                turns = [{"role": "system", "content": value["instructions"]}, *turns]
-            request = _read_turns(turns, media)
-            request.sampling = _read_settings(value)
-            return request
-        if isinstance(value, list) and any(isinstance(turn, dict) for turn in value):
-            return _read_turns(value, media)
-        if is_prompt(name) and type(value) in (str, int, float) and value == value and str(value).strip():
+        is_text = is_prompt(name) and type(value) in (str, int, float) and value == value and str(value).strip()
+        if isinstance(value, dict) and (body := batches.read_body(value, name, row.get("url"))):
+            turns, sampling = body
+        elif isinstance(value, list) and any(isinstance(turn, dict) for turn in value):
+            turns = _after_system(row, value)
+        elif is_text and plain_name(name) == "query":
+            turns = _after_system(row, [*_read_history(row), {"role": "user", "content": str(value)}])
+        elif is_text:
             content = [*({"type": "image"} for _ in media), {"type": "text", "text": str(value)}]
-            return Request(media, [{"role": "user", "content": content}])
+            return Request(media, [{"role": "user", "content": content}], column=name)
+        else:
+            continue
+        return Request(*_read_turns(turns, media, has_column), sampling, name)
     return Request(media)
+
+
+def _after_system(row: Mapping[str, Any], turns: list[Any]) -> list[Any]:
+    """A system turn in the conversation wins over the row's `system` column."""
+    system = read_field(row, "system")
+    if (
+        not isinstance(system, str)
+        or not system.strip()
+        or (isinstance(turns[0], dict) and _role(turns[0]) == "system")
+    ):
+        return turns
+    return [{"role": "system", "content": system}, *turns]
+
+
+def _read_history(row: Mapping[str, Any]) -> list[Any]:
+    """Earlier turns, whole or as pairs of a question and its answer."""
+    history = read_field(row, "history")
+    if isinstance(history, str) and re.match(r"\s*\[\s*[\[{]", history):
+        history = cells.read_printed(history) or [history]
+    turns: list[Any] = []
+    for item in history if isinstance(history, list) else ():
+        if isinstance(item, list | tuple) and len(item) == 2:
+            turns += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+        else:
+            turns.append(item)
+    return turns
 
 
 def strip(value: Any, keep_media: bool) -> Any:
@@ -94,7 +111,15 @@ def _strip(value: Any, keep_media: bool) -> Any:
         return [_strip(item, keep_media) for item in value]
     if not isinstance(value, dict):
         return value
-    return {key: (cells.strip if key in _MEDIA_KEYS else _strip)(item, keep_media) for key, item in value.items()}
+    return {key: (cells.strip if _is_media(key, item) else _strip)(item, keep_media) for key, item in value.items()}
+
+
+def _is_media(key: str, item: Any) -> bool:
+    if key in _MEDIA_KEYS or media_rank(key):
+        return True
+    if isinstance(item, str):
+        return cells.is_inline_media(item) or (key != "text" and cells.is_url(item))
+    return isinstance(item, bytes)
 
 
 def _holds_json(text: str) -> bool:
@@ -105,7 +130,7 @@ def _bad(message: str) -> RowError:
     return RowError("bad_conversation", message)
 
 
-def _read_turns(turns: Any, media: list[Any]) -> Request:
+def _read_turns(turns: Any, media: list[Any], has_column: bool) -> tuple[list[Any], list[Message]]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise _bad("a conversation must be a list of turns, each with a role and content")
     messages = [_read_turn(turn) for turn in turns]
@@ -113,40 +138,48 @@ def _read_turns(turns: Any, media: list[Any]) -> Request:
     if not asked:
         raise _bad("the conversation has no user turn")
 
-    # <image> is a slot in LLaVA's layout, and where chat messages mark each of the row's images with it.
+    # <image> is a slot in LLaVA's layout, and in other chats that leave their pictures to a column.
+    for message in messages:
+        message["content"] = [piece for part in message["content"] for piece in _cut_at_links(part)]
     parts = [part for message in messages for part in message["content"]]
     marks = sum(len(_SLOT.findall(part["text"])) for part in parts if part["type"] == "text")
     has_parts = any(part["type"] != "text" for part in parts)
-    if any(turn.get("from") for turn in turns) or (marks == len(media) and not has_parts):
+    if any(turn.get("from") for turn in turns) or (has_column and not has_parts):
         for message in messages:
             if message["role"] == "user" or marks == len(media):
                 message["content"] = [piece for part in message["content"] for piece in _cut_at_slots(part)]
+    if not media and not has_parts and any(_VIDEO_SLOT.search(part["text"]) for part in parts):
+        raise RowError("unsupported_media", "the conversation has a <video> slot, and video is not supported")
 
     parts = [part for message in messages for part in message["content"] if part["type"] != "text"]
     slots = [part for part in parts if part.get("media") is None]
     if not parts:
         slots = [{"type": "image"} for _ in media]
         messages[asked[0]]["content"][:0] = slots
-    if slots and len(slots) != len(media):
-        raise _bad(f"the conversation has {len(slots)} media slot(s), but the row has {len(media)} file(s)")
+    if len(slots) != len(media) if slots else len(parts) < len(media):
+        raise _bad(f"the conversation has {len(slots or parts)} media slot(s), but the row has {len(media)} file(s)")
     for slot, item in zip(slots, media, strict=False):
         slot["media"] = item
 
     messages = messages[: asked[-1] + 1]
     used = [part.pop("media") for turn in messages for part in turn["content"] if part["type"] != "text"]
-    return Request(used, messages)
+    return used, messages
+
+
+def _role(turn: dict[str, Any]) -> str:
+    role = str(turn.get("role") or turn.get("from") or ("user" if "parts" in turn else None)).strip().lower()
+    return _ROLES.get(role, role)
 
 
 def _read_turn(turn: dict[str, Any]) -> Message:
-    role = str(turn.get("role") or turn.get("from")).strip().lower()
-    role = _ROLES.get(role, role)
-    if role not in ("system", "user", "assistant"):
+    if (role := _role(turn)) not in ("system", "user", "assistant"):
         raise _bad(f"a turn's role is {role[:40]!r}, not system, user or assistant")
-    content = turn["content"] if turn.get("content") is not None else turn.get("value")
+    content = next((turn[key] for key in ("content", "value", "parts") if turn.get(key) is not None), None)
     if content is None and role == "user":
         raise _bad("a user turn has no content")
     parts = content if isinstance(content, list) else [] if content is None else [content]
-    return {"role": role, "content": [_read_part(part) for part in parts]}
+    beside = (item for key in turn if role == "user" and media_rank(key) for item in cells.references(turn[key]))
+    return {"role": role, "content": [*({"type": "image", "media": item} for item in beside), *map(_read_part, parts)]}
 
 
 def _read_part(part: Any) -> dict[str, Any]:
@@ -154,15 +187,37 @@ def _read_part(part: Any) -> dict[str, Any]:
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
         raise _bad(f"a turn's content is {str(part)[:40]}, not text or a list of parts")
-    kind = part.get("type") or next((key for key in ("text", *_MEDIA_PARTS) if part.get(key)), None)
-    if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
+    held = [key for key in ("text", *_MEDIA_PARTS) if part.get(key)]
+    if not part.get("type") and "text" in held and len(held) > 1:
+        raise _bad(f"a content part holds both text and {held[1]}: give each a part of its own")
+    kind = part.get("type") or next(iter(held or part), None)
+    text = part["text"] if part.get("text") is not None else part.get("value")
+    if kind in _TEXT_PARTS and isinstance(text, str):
+        return {"type": "text", "text": text}
     if kind not in _MEDIA_PARTS:
         raise _bad(f"a content part of type {str(kind)[:40]!r} holds no text, image or audio")
-    found = list(cells.references(next((part[key] for key in _MEDIA_KEYS if part.get(key)), None)))
+    found = list(cells.references(next((part[key] for key in (*_MEDIA_KEYS, "value") if part.get(key)), None)))
     if len(found) > 1:
         raise _bad("a content part holds more than one image or clip")
     return {"type": "image", "media": found[0] if found else None}
+
+
+def _cut_at_links(part: dict[str, Any]) -> list[dict[str, Any]]:
+    """`<img>a.jpg</img>` is that picture."""
+    if part["type"] != "text":
+        return [part]
+    pieces: list[dict[str, Any]] = []
+    text, at = part["text"], 0
+    for link in _LINK.finditer(text):
+        if (
+            cells.is_url(link[2])
+            or cells.is_inline_media(link[2])
+            or ("." in link[2] and kind_of_name(link[2].strip()))
+        ):
+            pieces += [{"type": "text", "text": text[at : link.start()]}] if link.start() > at else []
+            pieces.append({"type": "image", "media": link[2]})
+            at = link.end()
+    return pieces + ([{"type": "text", "text": text[at:]}] if text[at:] or not pieces else [])
 
 
 def _cut_at_slots(part: dict[str, Any]) -> list[dict[str, Any]]:
@@ -173,20 +228,3 @@ def _cut_at_slots(part: dict[str, Any]) -> list[dict[str, Any]]:
         pieces += [{"type": "image"}] if at else []
         pieces += [{"type": "text", "text": text}] if text else []
     return pieces
-
-
-def _read_settings(body: dict[str, Any]) -> dict[str, Any]:
-    for name, neutral in _UNSUPPORTED.items():
-        if body.get(name) and body[name] != neutral:
-            raise RowError("unsupported_setting", f"the request sets {name}, which is not supported")
-    sampling: dict[str, Any] = {}
-    for name, (target, kind, low, high) in _SETTINGS.items():
-        if (value := body.get(name)) is not None:
-            if type(value) not in (int, float) or not low <= value <= high or kind(value) != value:
-                raise _bad(f"the request's {name} cannot be {str(value)[:40]}")
-            sampling[target] = 0 if (name, value) == ("top_k", -1) else kind(value)
-    if stop := body.get("stop"):
-        sampling["stop"] = stop if isinstance(stop, list) else [stop]
-        if not all(isinstance(text, str) and text for text in sampling["stop"]):
-            raise _bad("the request's stop must be text, or a list of texts")
-    return sampling

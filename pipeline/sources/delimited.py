@@ -1,6 +1,7 @@
 """CSV and TSV. Cells stay text as typed."""
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -13,10 +14,10 @@ import pyarrow as pa
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources import cells
-from pipeline.sources.base import Damage
-from pipeline.sources.linewise import LineReader
+from pipeline.sources.base import READ_FAULTS, Damage, is_damage
+from pipeline.sources.linewise import LIST_COLUMNS, LineReader, split_listed
 from pipeline.sources.roles import is_familiar, media_rank
-from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode
+from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 _DELIMITERS = ",\t;|"
 _QUOTED = re.compile(r'"[^"]*"')
@@ -27,6 +28,7 @@ _HEAD_CHARACTERS = 1 << 20
 class DelimitedReader(LineReader):
     delimiters = _DELIMITERS
     _names: Sequence[str] = ()
+    _listed = False  # it has no header, and each line is a file's name and a class
 
     def begin(self, lines: Lines) -> None:
         csv.field_size_limit(2**31 - 1)  # process-wide; rows are bounded by input.max_line_bytes
@@ -35,6 +37,9 @@ class DelimitedReader(LineReader):
             return
         if "\0" in head.strip(BLANK).partition("\n")[0][:512] or head.startswith("PK\3\4"):
             raise Damage("it is not a text file; export a spreadsheet as CSV")
+        if all(len(split_listed(line)) == 2 for line in head.splitlines() if line.strip(BLANK)):
+            self._names, self._listed = LIST_COLUMNS, True
+            return
         stated = re.match(r'\s*"?sep=(.)"?[,;\t]*[\r\n]', head, re.IGNORECASE)
         self._delimiter, skip = _find_header(head, stated[1] if stated else self.delimiters, bool(stated))
         for _ in range(skip):
@@ -71,6 +76,8 @@ class DelimitedReader(LineReader):
                 row = self.too_long()
             elif not line.strip(BLANK):
                 continue
+            elif self._listed:
+                row = split_listed(line)
             elif '"' not in line:
                 row = line.rstrip("\r\n").split(self._delimiter)
                 row = [cell.lstrip(" ") for cell in row] if self._spaced else row
@@ -101,7 +108,28 @@ class DelimitedReader(LineReader):
         if lacking := [name for name in self._names[len(raw) :] if media_rank(name)]:
             raise RowError("bad_row", f"it has {len(raw)} cell(s), and ends before the column {lacking[0]!r}")
         pairs = enumerate(zip(self._names, itertools.chain(raw, itertools.repeat("")), strict=False), 1)
-        return {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
+        values = {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
+        if "index" in values and values.get("image", "").isdecimal():
+            values["image"] = self._shared.get(values["image"], values["image"])
+        return values
+
+    @functools.cached_property
+    def _shared(self) -> dict[str, str]:
+        """VLMEvalKit stores a picture once, and other rows hold that row's `index` in its place."""
+        wanted = {image for _, image in self._indexed_images() if image.isdecimal()}
+        return {index: image for index, image in self._indexed_images() if index in wanted and len(image) > 64}
+
+    def _indexed_images(self) -> Iterator[tuple[str, str]]:
+        reader = type(self)(self.uri, self.source, {}, self.config)
+        try:
+            with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
+                reader.begin(lines)
+                for _, row in reader.cut(lines):
+                    values = {} if isinstance(row, RowError) else dict(zip(self._names, row, strict=False))
+                    yield values.get("index", ""), values.get("image", "")
+        except READ_FAULTS as error:
+            if not is_damage(error):  # the scan reports damage when it gets there
+                raise
 
     def empty_columns(self) -> pa.Table:
         return pa.table({name: pa.array([], pa.string()) for name in self._names if name})
@@ -119,10 +147,14 @@ class TabReader(DelimitedReader):
 
 
 def _is_data(row: Sequence[str]) -> bool:
-    return any(cells.is_url(cell) or ("." in cell and kind_of_name(cell.strip())) for cell in row)
+    return any(cells.is_url(cell) or ("." in cell and kind_of_name(split_listed(cell)[0])) for cell in row)
 
 
 def _look_ahead(lines: Lines) -> str:
+    for line in lines:
+        if line is None or line.strip(BLANK):
+            lines.push_back([line])
+            break
     taken: list[str | None] = []
     start = lines.offset
     filled = 0
@@ -157,13 +189,19 @@ def _find_header(head: str, delimiters: str, stated: bool) -> tuple[str, int]:
 def _header_index(rows: list[list[str]]) -> int:
     """Titles above a header fill fewer cells than it does, and than the rows below."""
     filled = [sum(bool(cell.strip(BLANK)) for cell in row) for row in rows]
-    familiar = [0 if _is_data(row) else sum(map(is_familiar, row)) for row in rows]
+    if len(rows[0]) > 2 and not rows[0][0] and filled[0] == len(rows[0]) - 1:
+        filled[0] += 1  # pandas gives its index no name
+    holds_files = [_is_data(row) or any(map(cells.is_inline_media, row)) for row in rows]
+    familiar = [0 if files else sum(map(is_familiar, row)) for row, files in zip(rows, holds_files, strict=True)]
     for at in range(min(len(rows), 10)):
         below = filled[at + 1 :]
         # A title can be a familiar word too, such as "Photos".
         is_title = filled[at] == 1 and below and below[0] > 1 and familiar[at + 1]
-        # One familiar word under a row as full is a cell of data.
-        may_tie = familiar[at] > 1 or filled[at] == 1
+        # Under a row as full, familiar words are cells of data, unless files start below them or they are all it has.
+        as_full = sum(count >= filled[at] for count in filled[:at])
+        starts_files = any(holds_files[at + 1 :]) and not any(holds_files[:at])
+        stands_out = starts_files or (familiar[at] == filled[at] and as_full == 1)
+        may_tie = (familiar[at] > 1 or filled[at] == 1) and stands_out
         if familiar[at] and not is_title and max(filled[:at], default=0) < filled[at] + may_tie:
             return at
     width = Counter(map(len, rows)).most_common(1)[0][0]

@@ -15,6 +15,7 @@ Term = Callable[[Mapping[str, Any]], Any]
 
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+_NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?\s*")
 _TOKENS = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]+)`|(?<![<>=!])=(?!=)|<>|\w+""")
 
 
@@ -92,6 +93,8 @@ def _compare(kind: type[ast.cmpop], left: Any, right: Any) -> bool:
         return any(_equal(left, item) for item in right or ()) == (kind is ast.In)
     if left in (None, "") or right in (None, ""):
         return False
+    if isinstance(left, str) and isinstance(right, str) and _NUMBER.fullmatch(left) and _NUMBER.fullmatch(right):
+        return _ORDERS[kind](decimal.Decimal(left), decimal.Decimal(right))
     return _ORDERS[kind](_like(left, right), _like(right, left))
 
 

@@ -1,146 +1,111 @@
-"""JSON Lines, JSON arrays, and objects that follow one another over several lines each."""
+"""JSON Lines, and JSON whose rows are the values of an array or an object, at any depth."""
 
 import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline.errors import RowError
+from pipeline.errors import ConfigError, RowError
+from pipeline.sources import jsonscan
 from pipeline.sources.base import Damage
 from pipeline.sources.formats import suffix_of
+from pipeline.sources.jsonscan import Scanner
+from pipeline.sources.jsonshape import find_rows
 from pipeline.sources.linewise import LineReader
-from pipeline.sources.roles import is_familiar
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
-_CHUNK = 1 << 16
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_GAP = re.compile(f"[{BLANK},`]*")
 _PREAMBLE = re.compile(rf"(?:[{BLANK}]*(?://|#|```)[^\r\n]*)*[{BLANK}]*")  # comments, or a Markdown fence
-_MARK = re.compile(r'["{}\[\]]')
-_WORD = re.compile(r'[^\s,"{}\[\]]*')
-_WRAPPER = re.compile(r'"(data|rows|records|items|examples|samples)"\s*:\s*(?=\[\s*\{)')
 
 
 class JsonReader(LineReader):
-    def parse(self, raw: str) -> dict[str, Any]:
-        value = parse_json(raw.strip(BLANK).removesuffix(","), self.config.max_depth)
+    def parse(self, raw: str | tuple[str, str]) -> dict[str, Any]:
+        key, text = raw if isinstance(raw, tuple) else (None, raw)
+        value = parse_json(text.strip(BLANK).removesuffix(","), self.config.max_depth)
+        if key is not None:
+            fields = value if isinstance(value, dict) else {"value": value}
+            return {"json_key" if "key" in fields else "key": key} | fields
         if not isinstance(value, dict):
             raise RowError("bad_row", "it is not a JSON object")
         return value
 
     def can_jump(self, lines: Lines) -> bool:
-        return lines.splittable and self._lead is None
+        return lines.splittable and self._layout is None
 
     def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
-        if "offset" in self.detail or self._lead is None:
+        if "offset" in self.detail or self._layout is None:
             return super().cut(lines)
-        return self._cut_values(lines, self._lead)
+        return self._cut_values(lines, *self._layout)
 
     @functools.cached_property
-    def _lead(self) -> int | None:
-        """None for JSON Lines. Otherwise where the rows start, after any comments or object round them."""
-        with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, _CHUNK) as lines:
-            whole = lines.read_some(_CHUNK)
-        start = _end_of(_PREAMBLE, whole, 0)
-        head = whole[start:]
+    def _layout(self) -> tuple[int, Sequence[str] | None] | None:
+        """None for JSON Lines. Otherwise where the JSON starts, and the path to its rows if they lie inside it."""
+        with self._open() as lines:
+            whole = lines.read_some(jsonscan.CHUNK)
+        start = len(whole) - len(head := _PREAMBLE.sub("", whole, 1))
         first, *others = re.split(r"[\r\n]+", head)
         rest = "".join(others).lstrip(BLANK)
         if "\0" in head.rstrip(BLANK)[:512] and not head.startswith(("{", "[")):
             raise Damage("it is not a JSON file")
+        if self.config.rows is not None:
+            return start, [step for step in self.config.rows.split(".") if step]
         if first.rstrip().endswith(("]", "}")) and rest.startswith("{"):
             return None
-        if head.startswith("["):
-            return start
-        if suffix_of(self.source) == "json" and (wrapper := _WRAPPER.search(whole)):
-            with contextlib.suppress(RowError):
-                keys = parse_json(whole[start : wrapper.end()] + "0}", self.config.max_depth)
-                if not any(map(is_familiar, keys)):
-                    return wrapper.end()
-        return start if head.startswith("{") and rest.startswith('"') else None
+        if head.startswith("{") and suffix_of(self.source) == "json":
+            chosen = self.config.format == "json" or suffix_of(self.config.uri) == "json"
+            with self._open() as lines:
+                if (path := find_rows(_scanner_at(lines, start), self.source, self.config, chosen)) is not None:
+                    return start, path
+        return (start, None) if head.startswith("[") or (head.startswith("{") and rest.startswith('"')) else None
 
-    def _cut_values(self, lines: Lines, lead: int) -> Iterator[tuple[int, Any]]:
-        scanner = _Scanner(lines)
-        if lead:
-            scanner.skip_gap()
-            scanner.at = lead
-        wrapped = scanner.text[:lead].rstrip().endswith(":") and "{" in scanner.text[:lead]
-        in_array = False
-        while mark := scanner.skip_gap():
-            if mark == ("]" if in_array else "["):
-                scanner.at += 1
-                in_array = not in_array
-                if wrapped and not in_array:
-                    return
-                continue
-            line = scanner.line()
-            value = scanner.take_value()
+    def _open(self) -> contextlib.AbstractContextManager[Lines]:
+        return open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, 1 << 20)
+
+    def _cut_values(self, lines: Lines, start: int, path: Sequence[str] | None) -> Iterator[tuple[int, Any]]:
+        scanner = _scanner_at(lines, start)
+        passed: dict[str, None] = {}  # the first keys that were not on the path
+        found = False
+
+        def row(key: str | None) -> tuple[int, Any]:
+            line, value = scanner.line(), scanner.take_value()
             if len(value) > lines.limit:
-                yield line, self.too_long()
-            else:
-                yield line, value if is_unicode(value) else RowError("bad_row", f"it {NOT_UNICODE}")
-        if in_array:
-            raise Damage("the JSON array is cut short")
+                return line, self.too_long()
+            if not is_unicode(value):
+                return line, RowError("bad_row", f"it {NOT_UNICODE}")
+            return line, value if key is None else (key, value)
+
+        def follow(steps: Sequence[str], depth: int) -> Iterator[tuple[int, Any]]:
+            nonlocal found
+            if scanner.skip_gap() not in ("{", "[") or depth > self.config.max_depth:
+                scanner.skip_value(self.config.max_depth)
+                return
+            found |= not steps
+            for key in scanner.enter():
+                if not steps:
+                    yield row(key)
+                elif key is None or key == steps[0]:
+                    yield from follow(steps if key is None else steps[1:], depth + 1)
+                else:
+                    passed.update({key[:40]: None} if len(passed) < 20 else {})
+                    scanner.skip_value(self.config.max_depth)
+
+        while mark := scanner.skip_gap():
+            yield from follow(path or (), 0) if path is not None or mark == "[" else [row(None)]
+        if path and passed and not found:
+            raise ConfigError(
+                f"input.rows is {'.'.join(path)!r}, where {self.source} has no list or object: "
+                f"its other keys are {', '.join(passed)}."
+            )
 
 
-class _Scanner:
-    """Finds where values end without parsing them, so that a bad value spoils only itself."""
-
-    def __init__(self, lines: Lines) -> None:
-        self._lines = lines
-        self.text = ""
-        self.at = 0
-        self._line, self._counted = 1, 0
-
-    def line(self) -> int:
-        self._line += self.text.count("\n", self._counted, self.at)
-        self._counted = self.at
-        return self._line
-
-    def skip_gap(self) -> str:
-        """The next character that is not a space or comma, or nothing at the end."""
-        while True:
-            self.at = _end_of(_GAP, self.text, self.at)
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def take_value(self) -> str:
-        while (end := self._find_end()) is None:
-            if len(self.text) - self.at > self._lines.limit:
-                raise Damage(
-                    f"the value at line {self.line()} is longer than input.max_line_bytes "
-                    f"({self._lines.limit:,}), or is never closed"
-                )
-            if not self._read_more():
-                raise Damage(f"the JSON is cut short, or the value at line {self.line()} is never closed")
-        value, self.at = self.text[self.at : end], end
-        return value
-
-    def _find_end(self) -> int | None:
-        text, at, depth = self.text, self.at, 0
-        if text[at] not in '"{[':
-            end = max(_end_of(_WORD, text, at), at + 1)
-            return end if end < len(text) else None
-        while mark := _MARK.search(text, at):
-            at = mark.end()
-            if mark[0] == '"':
-                while (at := text.find('"', at) + 1) and _is_escaped(text, at - 1):
-                    pass
-                if not at:
-                    return None
-            else:
-                depth += 1 if mark[0] in "{[" else -1
-            if depth == 0:
-                return at
-        return None
-
-    def _read_more(self) -> bool:
-        self.line()
-        kept = self.text[self.at :]
-        more = self._lines.read_some(max(_CHUNK, len(kept)))
-        self.text, self.at, self._counted = kept + more, 0, 0
-        return bool(more)
+def _scanner_at(lines: Lines, start: int) -> Scanner:
+    scanner = Scanner(lines)
+    if start:
+        scanner.skip_gap()
+        scanner.at = start
+    return scanner
 
 
 def parse_json(text: str, max_depth: int) -> Any:
@@ -179,15 +144,3 @@ def _depth(value: Any) -> int:
         depth += 1
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return depth
-
-
-def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
-    match = pattern.match(text, at)
-    return match.end() if match else at
-
-
-def _is_escaped(text: str, at: int) -> bool:
-    start = at
-    while text[start - 1] == "\\":
-        start -= 1
-    return (at - start) % 2 == 1

@@ -1,18 +1,23 @@
 """What the line-based formats share: they are cut into pieces, and read, by counting rows."""
 
 import itertools
+import re
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from pipeline import storage
 from pipeline.errors import RowError
+from pipeline.media.sniff import kind_of_name
 from pipeline.sources import base
 from pipeline.sources.base import Reader, Record
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
+LIST_COLUMNS = ("path", "label")
+
 _MOST_COUNTED_PIECES = 32
 _SAMPLE_ROWS = 16
+_LABELLED = re.compile(r"(.*\.\w+)[ \t]+(-?\d+(?:[ \t]+-?\d+)*)")
 
 
 class LineReader(Reader):
@@ -82,13 +87,19 @@ class LineReader(Reader):
 
 
 class ListReader(LineReader):
-    """One image's path or URL on each line."""
+    """One image's path or URL on each line, and perhaps its class."""
 
     def parse(self, raw: str) -> dict[str, Any]:
-        return {"path": raw.strip(BLANK)}
+        return dict(zip(LIST_COLUMNS, split_listed(raw), strict=False))
 
     def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
         return (row for row in super().cut(lines) if not str(row[1]).lstrip().startswith("#"))
 
     def find_evidence(self) -> dict[str, str]:
         return {"path": "file"}
+
+
+def split_listed(line: str) -> list[str]:
+    """A file's name, and the class numbers after it if it has any."""
+    labelled = _LABELLED.fullmatch(text := line.strip(BLANK))
+    return list(labelled.groups()) if labelled and kind_of_name(labelled[1]) else [text]

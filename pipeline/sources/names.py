@@ -3,7 +3,8 @@
 import difflib
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from pipeline.errors import ConfigError
 
@@ -20,6 +21,31 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
         return name
     alike = [column for column in columns if plain_name(column) == plain_name(name)]
     return alike[0] if len(alike) == 1 else None
+
+
+def column_of(field: str, columns: Collection[str]) -> str | None:
+    """The column that is this field, or that holds it: `data` for `data.image`."""
+    return find_column(field, columns) or find_column(field.partition(".")[0], columns)
+
+
+def read_field(value: Any, field: str) -> Any:
+    """The value under a dotted name, or None. A list on the way gives a list."""
+    if isinstance(value, list):
+        return [read_field(item, field) for item in value]
+    if not isinstance(value, Mapping) or (key := column_of(field, value)) is None:
+        return None
+    return value[key] if find_column(field, value) else read_field(value[key], field.partition(".")[2])
+
+
+def walk_fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The value and all that lies inside it, each with its dotted name. Lists of numbers are not entered."""
+    yield name, value
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from walk_fields(f"{name}.{key}", item)
+    elif isinstance(value, list) and value and not isinstance(value[0], int | float):
+        for item in value:
+            yield from walk_fields(name, item)
 
 
 def require_column(name: str, columns: Collection[str], setting: str, source: str) -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pipeline import media, storage
 from pipeline.errors import RowError
@@ -17,8 +18,11 @@ from pipeline.sources.conversations import Request, read_request
 from pipeline.sources.discovery import source_of
 from pipeline.sources.formats import reader_class
 from pipeline.sources.loader import Loader, Reference, name_of
-from pipeline.sources.names import find_column
+from pipeline.sources.names import column_of, find_column, read_field
+from pipeline.sources.roles import Columns, Roles, is_stem
+from pipeline.sources.stems import Stems
 from pipeline.sources.text import printable
+from pipeline.sources.unread import Unread, refuse_pixels
 
 PART_BITS = 40  # in a bundle of tables, a place is the file's index and then the place within it
 _REMEMBERED = 1 << 16
@@ -47,13 +51,23 @@ def open_readers(shard: Shard, job: Job) -> Iterator[tuple[int, Reader]]:
 class RowReader:
     """Its methods may run in several threads at once."""
 
-    def __init__(self, reader: Reader, job: Job, staging: str | None) -> None:
+    def __init__(self, reader: Reader, job: Job, staging: str | None, checks: bool = True) -> None:
+        """`checks` looks for unread media, which rows that have been indexed are past."""
         self._reader = reader
         self._job = job
         self._staging = staging
         self._loader = Loader(_root_of(reader), reader.folder, job.input, job.media)
         reader.resources.callback(self._loader.close)
+        self._stems = Stems(reader, self._loader)
+        named, evidence = job.input.media, reader.roles.evidence
+        # Where the table's rows mostly get their media, though one row may lack the very key.
+        self._expected = named or tuple(
+            name for groups in reader.roles.among(tuple(evidence)).choices for name in groups[0]
+        )
+        if not self._expected and (stems := self._stems.find_column()):
+            self._expected, reader.roles = stems, Roles(stems, evidence)
         self._roles = reader.roles
+        self._unread = Unread(reader) if checks and named is None else None
         self._decoding = threading.Lock()  # threads overlap waits; one decode at a time bounds memory
         self._known: dict[str, MediaInfo] = {}  # by digest, and by path or URL
         self._loading: dict[str, threading.Lock] = {}
@@ -64,24 +78,33 @@ class RowReader:
                 raise record.error
             values = record.values
             columns = self._roles.among(tuple(values))
+            held = self._media_cells(record, columns)
+            found = [item for name, cell in held.items() for item in _references(name, cell)]
             named = self._job.input.media
-            found: list[Reference] = []
-            if record.blobs is None or named is not None:
-                if record.blobs is None:
-                    names: Sequence[str] = columns.media_of(values)
-                else:
-                    names = [name for name in columns.media if name not in record.blobs]
-                found += (item for name in names for item in cells.references(values[name]))
             if record.blobs is not None:
                 names = list(record.blobs) if named is None else [name for name in named if name in record.blobs]
-                blobs = [record.blobs[name] for name in names]
-                found = blobs + found
-            request = read_request(values, columns.texts, found, self._job.input.max_depth)
+                found = [record.blobs[name] for name in names] + found
+            expected = self._expected or columns.media
+            request = read_request(values, columns.asks, found, bool(found or expected), self._job.input.max_depth)
             if len(request.media) > (most := self._job.media.max_per_row):
                 raise RowError("too_large", f"it has {len(request.media)} files, over media.max_per_row ({most})")
+            if self._unread:
+                self._unread.check(record, held, request, [*found, *request.media])
+            if expected and not request.media and not request.messages and not self._job.input.media_optional:
+                raise RowError(
+                    "no_media",
+                    f"its {', '.join(expected[:4])} is empty: set input.media_optional to ask such rows without media",
+                )
             return request
         except RowError as error:
             return error
+
+    def _media_cells(self, record: Record, columns: Columns) -> Mapping[str, Any]:
+        if record.blobs is None:
+            return columns.media_of(record.values)
+        if self._job.input.media is None:
+            return {}
+        return {name: cell for name, cell in columns.media_of(record.values).items() if name not in record.blobs}
 
     def waits(self, request: Request | RowError) -> bool:
         return isinstance(request, Request) and any(map(self._loader.is_remote, request.media))
@@ -107,7 +130,7 @@ class RowReader:
         contents = []
         for reference, info in zip(request.media, infos, strict=True):
             try:
-                data = read_staged(info, self._staging) or self._loader.load(reference)
+                data = read_staged(info, self._staging) or self._stems.load(reference)
             except RowError as error:
                 return changed(name_of(reference) or self._reader.source, str(error))
             if hash_bytes(data) != info.digest:
@@ -124,7 +147,7 @@ class RowReader:
             return info
 
     def _read_and_identify(self, reference: Reference, row: Row) -> MediaInfo:
-        data = self._loader.load(reference)
+        data = self._stems.load(reference)
         digest = hash_bytes(data)
         with self._decoding:
             if len(self._known) > _REMEMBERED:
@@ -142,13 +165,23 @@ class RowReader:
 
     def _located(self, record: Record, error: RowError, name: str = "") -> RowError:
         where = [f"{record.source} {record.label}".strip()]
-        if self._job.input.id and (column := find_column(self._job.input.id, record.values)):
+        if self._job.input.id and column_of(named := self._job.input.id, record.values):
             with contextlib.suppress(RowError):
-                where[0] += f" ({column} {str(record.values[column])[:80]})"
+                where[0] += (
+                    f" ({find_column(named, record.values) or named} {str(read_field(record.values, named))[:80]})"
+                )
         if name and name != record.source:
             where.append(name)
         message = storage.redact(": ".join([*where, error.message]))
         return RowError(error.code, printable(message), error.transient)
+
+
+def _references(name: str, cell: Any) -> list[Reference]:
+    try:
+        return list(cells.references(str(cell) if type(cell) is int and is_stem(name) else cell))
+    except RowError:
+        refuse_pixels(name, cell)
+        raise
 
 
 def read_staged(info: MediaInfo, staging: str | None) -> bytes | None:

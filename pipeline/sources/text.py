@@ -23,6 +23,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 NOT_UNICODE = "is not valid Unicode: save the file as UTF-8, or set input.encoding (such as cp1252)"
 BLANK = " \t\r\n\0\x1a\xa0\ufeff"
+EMPTY_ROW = BLANK + ',;|"'  # all that a row of empty cells is made of
+# A spreadsheet can save up to 1,048,576 empty rows. Each line that holds something allows ten more.
+MOST_BLANK_LINES = 1_100_000
+_FILLED = re.compile(f"[^{EMPTY_ROW}]")
 
 # Undecodable bytes become one lone surrogate, so that they spoil their own row and no other.
 codecs.register_error("mmpipe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
@@ -66,6 +70,10 @@ def decompress(file: BinaryIO) -> BinaryIO:
     return file
 
 
+class _TooBlank(OSError):
+    """With no errno, this counts as damage."""
+
+
 class Lines:
     """Lines with their endings. One over the limit is skipped in bounded memory, and comes as None."""
 
@@ -80,7 +88,8 @@ class Lines:
         self._text = io.TextIOWrapper(stream, self.encoding, errors, newline="")
         self._returned: list[tuple[str | None, int]] = []
         self._last_size = 0
-        self._fault: EOFError | None = None
+        self._fault: Exception | None = None
+        self._blanks_left = MOST_BLANK_LINES
 
     def __iter__(self) -> "Lines":
         return self
@@ -114,7 +123,8 @@ class Lines:
             while count > 0 and (part := self._text.read(min(count, 4096))):
                 parts.append(part)
                 count -= len(part)
-        except EOFError as error:  # what came before the cut in a compressed file is good
+                self._count(part, part.count("\n") or part.count("\r"))
+        except (EOFError, _TooBlank) as error:  # what came before the cut in a compressed file is good
             self._fault = error
         return "".join(parts) if parts or not self._fault else self.read_some(count)
 
@@ -122,6 +132,7 @@ class Lines:
         line = self._text.readline(self.limit + 2)
         if not line:
             raise StopIteration
+        self._count(line, 1)
         size = _size(line)
         if size <= self.limit:
             return line, size
@@ -129,6 +140,11 @@ class Lines:
             line = self._text.readline(1 << 20)
             size += _size(line)
         return None, size
+
+    def _count(self, text: str, lines: int) -> None:
+        self._blanks_left += 10 if _FILLED.search(text) else -lines
+        if self._blanks_left < 0:
+            raise _TooBlank(f"it has over {MOST_BLANK_LINES:,} blank lines, and is not read further")
 
 
 def _size(line: str) -> int:

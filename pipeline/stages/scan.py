@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,11 +17,11 @@ from pipeline.keys import hash_bytes
 from pipeline.records import MediaInfo, Shard
 from pipeline.schemas import ROWS, USER_PREFIX
 from pipeline.sources.ahead import map_ahead
-from pipeline.sources.base import READ_FAULTS, Reader, Record, is_damage
+from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
 from pipeline.sources.conversations import Request
 from pipeline.sources.filters import Filter
-from pipeline.sources.names import require_column
+from pipeline.sources.names import column_of, find_column, require_column, walk_fields
 from pipeline.sources.passthrough import Passthrough
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
 from pipeline.sources.text import printable
@@ -37,7 +37,7 @@ _INPUT_KEYS = (
 )
 _MEDIA_KEYS = ("background", "max_pixels", "max_bytes", "max_per_row", "max_seconds")
 # Later settings count only when they are not at their defaults.
-_INPUT_KEYS_WHEN_SET: tuple[str, ...] = ()
+_INPUT_KEYS_WHEN_SET = ("rows", "media_optional")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def fetch_media(
     def load(reader: RowReader, place: int, _: Record, request: Request | RowError) -> list[bytes] | RowError:
         return reader.load(request, wanted[place])
 
-    with contextlib.closing(_visit(shard, job, [at for at in places if wanted[at]], staging, load)) as rows:
+    with contextlib.closing(_visit(shard, job, [at for at in places if wanted[at]], staging, load, False)) as rows:
         found = None
         for place in places:
             if not wanted[place]:
@@ -142,11 +142,12 @@ def _visit(
     places: list[int],
     staging: str | None,
     action: Callable[[RowReader, int, Record, Request | RowError], T],
+    checks: bool = True,
 ) -> Generator[tuple[int, T], None, None]:
     """Act on the rows at these rising places. Those of a file that is gone or broken are passed over."""
 
     def visit_file(reader: Reader, first: int, own: list[int]) -> Iterator[tuple[int, T]]:
-        rows = RowReader(reader, job, staging)
+        rows = RowReader(reader, job, staging, checks)
         with contextlib.closing(reader.records(own)) as records:
             planned = ((first + record.place, record, rows.plan(record)) for record in records)
             yield from map_ahead(lambda row: (row[0], action(rows, *row)), planned, lambda row: rows.waits(row[2]))
@@ -226,9 +227,10 @@ class _Scanner:
         config = self._job.input
         named = dict.fromkeys(self._filter.columns if self._filter else (), "input.filter")
         named |= dict.fromkeys(config.media or (), "input.media") | ({config.id: "input.id"} if config.id else {})
-        if named and (names := reader.column_names(named)):
+        if named and (names := reader.column_names([name.partition(".")[0] for name in named])):
             for name, setting in named.items():
-                require_column(name, names, setting, reader.source)
+                nested = not find_column(name, names) and column_of(name, names)
+                require_column(name, _fields(reader, nested, name) if nested else names, setting, reader.source)
 
     def _chooses(self, record: Record) -> bool:
         self.rows_seen += 1
@@ -242,6 +244,18 @@ class _Scanner:
         except RowError as error:
             record.error = error
             return True
+
+
+def _fields(reader: Reader, column: str, needed: str) -> Collection[str]:
+    """The dotted names inside a column, from as many rows as it takes to find the one needed."""
+    names: dict[str, None] = {}
+    with contextlib.closing(reader.records()) as records:
+        for record in intact(records):
+            with contextlib.suppress(RowError):
+                names.update((name, None) for name, _ in walk_fields(column, record.values.get(column)))
+            if find_column(needed, names):
+                break
+    return names if len(names) > 1 else [needed]  # a column that is always null shows nothing
 
 
 def _row_id(record: Record) -> str:

@@ -14,7 +14,7 @@ from pipeline.errors import ConfigError, RowError, ShardError
 from pipeline.jobfile import load_job, parse_setting
 from pipeline.media import identify
 from pipeline.media.config import MediaConfig
-from pipeline.sources import jsonl as json_reader
+from pipeline.sources import jsonscan
 from pipeline.sources.filters import Filter
 from pipeline.sources.listing import expand_braces
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, seeded, tar, write
@@ -72,7 +72,7 @@ KINDS = ["parquet", "jsonl", "jsonl.gz", "json", "csv", "tsv", "tar"]
 @seeded(40)
 @given(written=rows)
 def test_each_reader_returns_what_was_written(tmp_path, monkeypatch, kind, written):
-    monkeypatch.setattr(json_reader, "_CHUNK", 7 if kind == "json" else 1 << 16)
+    monkeypatch.setattr(jsonscan, "CHUNK", 7 if kind == "json" else 1 << 16)
     read = Read(write(tmp_path / f"a.{kind}", dump(kind, written)))
     assert read.column("title") == [title for title, _ in written]
     assert read.keys == [[key(seed)] for _, seed in written]

@@ -14,6 +14,8 @@ from PIL import Image
 
 from pipeline import storage, tables
 from pipeline.errors import ConfigError
+from pipeline.notebook.result import Result
+from pipeline.sources.roles import HEAD_ROWS, Roles, gather_evidence
 
 _BATCH_ROWS = 64
 _SHARD_BYTES, _SHARD_ROWS = 64 << 20, 10_000
@@ -25,6 +27,7 @@ def stage(data: Any, folder: str, limit: int | None) -> None:
     names = []
     try:
         for number, shard in enumerate(_shards(_first(_batches(data, limit), limit))):
+            _refuse_bare_answers(shard)
             names.append(f"{number:06}.parquet")
             uri, content = storage.join(folder, names[-1]), tables.to_parquet(shard)
             with suppress(FileNotFoundError):
@@ -38,12 +41,26 @@ def stage(data: Any, folder: str, limit: int | None) -> None:
     storage.remove([storage.join(folder, name) for name in set(storage.list_names(folder)) - set(names)])
 
 
+def _refuse_bare_answers(table: pa.Table) -> None:
+    """An output's rows have keys in place of their media, which may have left no path behind."""
+    if {"row_id", "source", "media_keys"} <= set(table.column_names):
+        rows = table.drop_columns("source")[:HEAD_ROWS].to_pylist()
+        columns = Roles(None, gather_evidence(rows)).among(tuple(rows[0]) if rows else ())
+        if any(row["media_keys"] for row in rows) and not (columns.media or columns.texts):
+            raise ConfigError(
+                "The data is a table of answers without their media: pass the Result itself, "
+                "or drop its media_keys column to ask about its text alone."
+            )
+
+
 def _is(data: object, module: str, *names: str) -> bool:
     """Without importing a library that the user has not."""
     return module in sys.modules and isinstance(data, tuple(getattr(sys.modules[module], name) for name in names))
 
 
 def _batches(data: Any, limit: int | None) -> Iterable[pa.Table]:
+    if isinstance(data, Result):
+        return data._with_media()
     if isinstance(data, pa.Table | pa.RecordBatch):
         return (pa.table(data).slice(start, _BATCH_ROWS) for start in range(0, len(data), _BATCH_ROWS))
     if _is(data, "pandas", "DataFrame"):
@@ -62,8 +79,8 @@ def _batches(data: Any, limit: int | None) -> Iterable[pa.Table]:
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
         splits = " Pick one of its splits." if _is(data, "datasets", "DatasetDict", "IterableDatasetDict") else ""
         raise ConfigError(
-            "The data must be a URI, a pandas or Arrow table, a Ray or Hugging Face data set, or a list of images "
-            f"or rows, not {type(data).__name__}.{splits}"
+            "The data must be a URI, a Result, a pandas or Arrow table, a Ray or Hugging Face data set, "
+            f"or a list of images or rows, not {type(data).__name__}.{splits}"
         )
     rows = (row if isinstance(row, Mapping) else {"image": row} for row in islice(data, limit))
     return map(_from_rows, iter(lambda: list(islice(rows, _BATCH_ROWS)), []))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from pipeline import output, storage
+from pipeline.notebook.origins import Origins
 from pipeline.report.thumbnails import RowMedia, make_thumbnails
 from pipeline.schemas import MARKS
 from pipeline.status import Snapshot
@@ -32,8 +35,10 @@ class Result:
         self._snapshot, self._stays = Snapshot(uri), stays
         self._table: pa.Table | None = None
         self._html = _render(self._snapshot, summary)
+        self._origins = None
         if not stays:  # the folder is reused or removed
             self.to_arrow()
+            self._origins = Origins(self._snapshot, scratch=os.path.dirname(uri))
 
     def to_arrow(self) -> pa.Table:
         if self._table is None:
@@ -51,6 +56,10 @@ class Result:
             return ray.data.from_arrow(self.to_arrow())
         names = (output.part_name(shard.shard.name) for shard in self._snapshot.shards)
         return ray.data.read_parquet([storage.join(self._snapshot.state.output, name) for name in names])
+
+    def _with_media(self) -> Iterator[pa.Table]:
+        """The rows as the data of another call."""
+        return (self._origins or Origins(self._snapshot)).attach(self.to_arrow())
 
     def __len__(self) -> int:
         return self.summary.rows

@@ -27,6 +27,7 @@ _HEAD_CHARACTERS = 1 << 20
 
 class DelimitedReader(LineReader):
     delimiters = _DELIMITERS
+    _delimiter = ","
     _names: Sequence[str] = ()
     _listed = False  # it has no header, and each line is a file's name and a class
 
@@ -61,6 +62,8 @@ class DelimitedReader(LineReader):
     def cut(self, lines: Lines) -> Iterator[tuple[int, Any]]:
         taken: list[str | None] = []
 
+        empty = BLANK + self._delimiter
+
         def feed() -> Iterator[str]:
             start = lines.offset
             for line in lines:
@@ -74,7 +77,7 @@ class DelimitedReader(LineReader):
             row: list[str] | RowError
             if line is None:
                 row = self.too_long()
-            elif not line.strip(BLANK):
+            elif not line.lstrip(empty):
                 continue
             elif self._listed:
                 row = split_listed(line)
@@ -152,7 +155,7 @@ def _is_data(row: Sequence[str]) -> bool:
 
 def _look_ahead(lines: Lines) -> str:
     for line in lines:
-        if line is None or line.strip(BLANK):
+        if line is None or line.strip(BLANK + _DELIMITERS):
             lines.push_back([line])
             break
     taken: list[str | None] = []
@@ -161,7 +164,12 @@ def _look_ahead(lines: Lines) -> str:
     for line in lines:
         taken.append(line)
         filled += bool(line and line.strip(BLANK + _DELIMITERS))
-        if line is None or filled == _HEAD_LINES or lines.offset - start > _HEAD_CHARACTERS:
+        if (
+            line is None
+            or filled == _HEAD_LINES
+            or len(taken) == 100 * _HEAD_LINES
+            or lines.offset - start > _HEAD_CHARACTERS
+        ):
             break
     lines.push_back(taken)
     return "".join("?" if line is None else line for line in taken)

@@ -67,6 +67,7 @@ class RowReader:
         if not self._expected and (stems := self._stems.find_column()):
             self._expected, reader.roles = stems, Roles(stems, evidence)
         self._roles = reader.roles
+        self._media_optional = job.input.media_optional or job.only_dedupes
         self._unread = Unread(reader) if checks and named is None else None
         self._decoding = threading.Lock()  # threads overlap waits; one decode at a time bounds memory
         self._known: dict[str, MediaInfo] = {}  # by digest, and by path or URL
@@ -90,7 +91,7 @@ class RowReader:
                 raise RowError("too_large", f"it has {len(request.media)} files, over media.max_per_row ({most})")
             if self._unread:
                 self._unread.check(record, held, request, [*found, *request.media])
-            if expected and not request.media and not request.messages and not self._job.input.media_optional:
+            if expected and not request.media and not request.messages and not self._media_optional:
                 raise RowError(
                     "no_media",
                     f"its {', '.join(expected[:4])} is empty: set input.media_optional to ask such rows without media",

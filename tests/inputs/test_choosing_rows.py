@@ -29,6 +29,7 @@ CSV += "2,,a = b,1,2026-01-03\n3,2000,,,2026-01-04\n"
         ("'e' in main_language", [0, 1]),
         ("day > '2026-01-02'", [2, 3]),
         ("n < -1", []),
+        ("width > n", [0, 1, 3]),
     ],
 )
 def test_a_filter_reads_typed_and_text_cells_alike(tmp_path, condition, kept):

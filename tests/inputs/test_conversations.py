@@ -116,3 +116,99 @@ def test_conversations_in_parquet(tmp_path):
     assert read.fetch() == [[png(0)], [png(1)], [png(1)]]
     assert pa.types.is_list(read.scans[1].table["input.messages"].type)
     assert b64(png(1)) not in str(read.columns)
+
+
+def test_tags_must_match_a_column_of_pictures(read):
+    def chat(question, *images):
+        return {"messages": [{"role": "user", "content": question}], "images": list(images)}
+
+    result = read(chat("<image>Red?", "0.png"), chat("<image> or <image>?", "0.png"), chat("<image>"), chat("Hi"))
+    assert result.codes == [None, "bad_conversation", "bad_conversation", None]
+    assert "2 media slot(s), but the row has 1 file(s)" in result.errors[0]
+    clip = read({"conversations": [{"from": "human", "value": "<video>\nWhat moves?"}], "video": "v_123"})
+    assert "video is not supported" in clip.errors[0]
+
+
+QUESTION = [turn("user", IMAGE, text("Red?"))]
+BRIEF = [turn("system", text("Be brief.")), *QUESTION]
+ANTHROPIC = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": b64(png(1))}}
+GEMINI = {"parts": [{"inlineData": {"mimeType": "image/png", "data": b64(png(1))}}, {"text": "Red?"}]}
+LAYOUTS = {
+    "img tags": ({"conversations": [{"from": "user", "value": "<img>1.png</img>Red?"}]}, QUESTION, None),
+    "typed values": (
+        {"messages": [turn("user", {"type": "image", "value": data_uri(1)}, {"type": "text", "value": "Red?"})]},
+        QUESTION,
+        None,
+    ),
+    "ollama": ({"messages": [{"role": "user", "content": "Red?", "images": [b64(png(1))]}]}, QUESTION, None),
+    "sharegpt": (
+        {"system": "Be brief.", "conversations": [{"from": "human", "value": "<image>Red?"}], "images": ["1.png"]},
+        BRIEF,
+        None,
+    ),
+    "swift": (
+        {"query": "Sure?", "history": [["<image>Red?", "Yes."]], "response": "No.", "images": ["1.png"]},
+        [*QUESTION, turn("assistant", text("Yes.")), turn("user", text("Sure?"))],
+        None,
+    ),
+    "anthropic": (
+        {
+            "params": {
+                "model": "any",
+                "max_tokens": 9,
+                "system": "Be brief.",
+                "messages": [turn("user", ANTHROPIC, text("Red?"))],
+            }
+        },
+        BRIEF,
+        {"max_tokens": 9},
+    ),
+    "gemini": (
+        {
+            "request": {
+                "contents": [GEMINI],
+                "system_instruction": {"parts": [{"text": "Be brief."}]},
+                "generationConfig": {"maxOutputTokens": 9, "stopSequences": ["."]},
+            }
+        },
+        BRIEF,
+        {"max_tokens": 9, "stop": ["."]},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_layouts_give_the_same_conversation(tmp_path, read, layout):
+    row, messages, sampling = LAYOUTS[layout]
+    for result in (read(row), Read(write(tmp_path / "a.parquet", parquet(pa.Table.from_pylist([row]))))):
+        assert (result.messages, result.fetch()) == ([messages], [[png(1)]])
+        assert json.loads(result.rows[0]["sampling"] or "null") == sampling
+        assert b64(png(1)) not in str(result.columns)
+
+
+def test_common_words_are_not_always_a_request(read):
+    result = read({"query": "red cups", "params": {"input": "x"}, "request": '{"cut', "system": "iOS"})
+    assert (result.messages, result.errors) == ([None], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "named"),
+    [
+        ("text", {"format": {"type": "json_object"}}, "text.format"),
+        ("logprobs", True, "logprobs"),
+        ("functions", [{"name": "f"}], "functions"),
+        ("reasoning_effort", "low", "reasoning_effort"),
+        ("previous_response_id", "resp_1", "previous_response_id"),
+        ("next_years_field", 3, "next_years_field"),
+    ],
+)
+def test_a_batch_field_is_an_error_unless_it_is_known_to_be_harmless(read, name, value, named):
+    body = {"input": "Hi", "store": True, "metadata": {"a": 1}, "logprobs": False, "text": {"format": {"type": "text"}}}
+    result = read({"url": "/v1/responses", "body": body}, {"url": "/v1/responses", "body": body | {name: value}})
+    assert result.codes == [None, "unsupported_setting"]
+    assert f"sets {named}," in result.errors[0]
+
+
+@pytest.mark.parametrize(("url", "body"), [("/v1/embeddings", {"input": "Hi"}), ("/v1/completions", {"prompt": "Hi"})])
+def test_a_request_to_another_endpoint_is_an_error(read, url, body):
+    assert url in read({"url": url, "body": body}).errors[0]

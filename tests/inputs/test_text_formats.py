@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
@@ -198,3 +200,53 @@ def test_a_cut_file_keeps_its_whole_rows(folder, name, dump):
 def test_an_empty_file_is_a_shard_with_no_rows(folder, name, content):
     read = Read(write(folder / name, content), media="image")
     assert (len(read.scans), read.rows, read.damage) == (1, [], [])
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "values"),
+    [
+        ("sku,kind,mode\nA1,manual,print\nA2,photo,image\nA3,record,vinyl\n", "sku", ["A1", "A2", "A3"]),
+        (",kind,mode\n0,photo,print\n1,record,vinyl\n", "kind", ["photo", "record"]),
+        ("word\ncat\nimage\ndog\n", "word", ["cat", "image", "dog"]),
+        ("Exported,May\nid,prompt\n1,Hi\n", "prompt", ["Hi"]),
+    ],
+)
+def test_familiar_words_in_a_row_do_not_make_it_the_header(folder, content, column, values):
+    assert Read(write(folder / "a.csv", content)).column(column) == values
+
+
+@pytest.mark.parametrize("gap", [" ", "\t"])
+def test_a_list_of_names_and_classes_needs_no_header(folder, gap):
+    write(folder / "my shot.png", png(2))
+    read = Read(write(folder / "val.txt", f"0.png{gap}7\nmy shot.png{gap}12\n"))
+    assert (read.fetch(), read.column("label")) == ([[png(0)], [png(2)]], ["7", "12"])
+
+
+CAPPED = """
+import resource, sys
+from pipeline.errors import MmpipeError
+from tests.inputs.helpers import Read
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_DATA, (used + (500 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+try:
+    print(Read(sys.argv[1]).damage)
+except MmpipeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps memory through /proc")
+@pytest.mark.parametrize(
+    ("name", "start", "line"),
+    [
+        ("a.jsonl.gz", b"", b"\n"),
+        ("a.json.gz", b'[{"prompt": "Hi"},', b"\n"),
+        ("a.csv.gz", b"prompt,n\nHi,1\n", b",\n"),
+    ],
+)
+def test_a_gigabyte_of_blank_lines_is_refused_within_caps(folder, name, start, line):
+    path = write(folder / name, gzip.compress(start) + gzip.compress(line * (10**7 // len(line))) * 100)
+    assert path.stat().st_size < 1 << 20
+    done = subprocess.run([sys.executable, "-c", CAPPED, path], capture_output=True, text=True, check=True)
+    assert "over 1,100,000 blank lines" in done.stdout

@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
     add("--results", type=Path, help="the file of results, if not results.jsonl in that folder")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a key of mmpipe's job")
     add("--engine-args", type=json.loads, default={}, metavar="JSON", help="vLLM's arguments, for every side")
-    add("--limit-args", type=json.loads, default={}, metavar="JSON", help="more of them, for the language model alone")
+    add("--peer-args", type=json.loads, default={}, metavar="JSON", help="more of them, for every side but mmpipe")
     add("--seconds", type=float, default=10, help="of answers, after which a peer is sent no more pictures")
     add("--ray-rows", type=int, default=2000, help="requests a workload for ray.data.llm, which has no clock")
     add("--front-ends", type=int, default=max(2, len(os.sched_getaffinity(0)) * 3 // 4), help="a peer's processes")
@@ -81,7 +81,7 @@ def measure(flags: argparse.Namespace, keep: Path) -> Iterator[Line]:
             sys.exit(json.dumps(failure))
     cards = visible_cards()
     trial = Trial(
-        flags.model or str(folder), keep, len(cards), {}, flags.set, flags.engine_args, flags.limit_args,
+        flags.model or str(folder), keep, len(cards), {}, flags.set, flags.engine_args, flags.peer_args,
         flags.seconds, flags.front_ends, flags.ray_rows,
     )  # fmt: skip
     rows = {name: count or default_rows(trial.family.hidden_size)[name] for name, count in flags.workloads}

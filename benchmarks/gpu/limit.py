@@ -21,6 +21,7 @@ _NOT_FOR_PLAIN_TOKENS = (
     "mm_processor_kwargs",
     "prefix_match_unit",
     "enable_mamba_shared_prefix_checkpoint",
+    "scheduling_policy",
 )
 
 
@@ -31,19 +32,17 @@ def language(trial: Trial) -> Iterator[Line]:
 
     arguments = {name: value for name, value in trial.stock_arguments.items() if name not in _NOT_FOR_PLAIN_TOKENS}
     arguments |= {"language_model_only": True, "skip_tokenizer_init": True, "enable_prefix_caching": False}
-    arguments |= trial.limit_args
     llm = LLM(trial.model, **arguments)
     engine |= {"arguments": arguments, "start_seconds": round(time.time() - trial.started, 1)}
 
     sizes = [len(trial.family.layout(info_of(file)).token_ids) for file in trial.pictures(max(trial.rows.values()))]
-    tuned = replace(trial, engine_args=trial.engine_args | trial.limit_args)
     for workload in trial.workloads:
         joined = replace(workload, questions=workload.questions[:1])
         lengths = np.array(sizes[: trial.rows[workload.name]]) + _distinct_text_tokens(trial, workload)
         sampling = SamplingParams(temperature=0, max_tokens=workload.tokens, ignore_eos=True, detokenize=False)
         for count in (WARM_UP_PICTURES, None):
-            tally = Tally(tuned, joined)
-            answer(llm, _plain(trial, lengths[:count]), sampling, tuned.in_flight(joined), tally)
+            tally = Tally(trial, joined)
+            answer(llm, _plain(trial, lengths[:count]), sampling, trial.in_flight(joined), tally)
         yield tally.line() | engine
 
 

@@ -32,9 +32,9 @@ def run(trial: Trial) -> Iterator[Line]:
         sampling = SamplingParams(**trial.sampling(workload))
         for label, count in (("warm", min(rows, WARM_UP_PICTURES)), ("timed", rows)):
             # Ids are never used twice, so no cache helps one pass with another's pictures.
-            tasks = _front_ends(llm, prompts, files[:count], f"{workload.name}-{label}", trial.front_ends)
+            pictures = _front_ends(llm, prompts, files[:count], f"{workload.name}-{label}", trial.front_ends)
             tally = Tally(trial, workload)
-            answer(llm, (picture for task in tasks for picture in task), sampling, trial.in_flight(workload), tally)
+            answer(llm, pictures, sampling, trial.in_flight(workload), tally)
         yield tally.line() | engine | {"front_ends": trial.front_ends}
 
 
@@ -76,13 +76,16 @@ def _requests(prompts: list[list[int]], file: bytes, key: str) -> list[dict[str,
 
 
 def _front_ends(llm: Any, prompts: list[list[int]], files: list[bytes], label: str, workers: int) -> Iterable[Any]:
-    """Lists of pictures, each as its rendered requests. Pixels come back through shared memory, once a picture."""
+    """Each picture's rendered requests. The copies' own caches leave the pixels out of all but the first."""
     from torch.utils.data import DataLoader
 
-    def render(numbers: list[int]) -> list[Any]:
-        return [llm.renderer.render_cmpl(_requests(prompts, files[at], f"{label}-{at}")) for at in numbers]
+    from benchmarks.gpu import shared
 
-    return DataLoader(
+    def render(numbers: list[int]) -> shared.Packed:
+        pictures = (_requests(prompts, files[at], f"{label}-{at}") for at in numbers)
+        return shared.pack(list(map(llm.renderer.render_cmpl, pictures)))
+
+    tasks = DataLoader(
         range(len(files)),
         batch_size=_PICTURES_A_TASK,
         collate_fn=render,
@@ -91,3 +94,4 @@ def _front_ends(llm: Any, prompts: list[list[int]], files: list[bytes], label: s
         multiprocessing_context="fork",
         worker_init_fn=lambda _: os.environ.update(OMP_NUM_THREADS="1"),
     )
+    return (picture for task in tasks for picture in shared.unpack(task))

@@ -61,4 +61,4 @@ def _queued_pictures(trial: Trial) -> int:
     """Those whose embeddings fill the engines' queues: the tower runs ahead by these, and ends early by as many."""
     rows = [trial.family.layout(info_of(file)).rows for file in trial.pictures(256)]
     each = 2 * trial.family.hidden_size * sum(rows) // len(rows)
-    return (trial.resolved.engine.queue_mib << 20) * max(1, trial.gpus // trial.spec.config.gpus) // each
+    return (trial.resolved.engine.queue_mib << 20) * max(1, trial.gpus // trial.resolved.engine.gpus) // each

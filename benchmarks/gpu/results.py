@@ -23,21 +23,21 @@ def record(line: Line, file: Path) -> None:
 
 
 def comparisons(file: Path) -> Iterator[Line]:
-    """One for each workload and each `--set` of mmpipe's, from the latest result of each side."""
+    """One for each workload and `--set`. A rerun replaces a result, and each other side counts at its best settings."""
     latest = {}
     for line in map(json.loads, filter(str.strip, file.read_text().splitlines())):
         if "rate" in line:
-            latest[_conditions(line), line["side"], line.get("workload"), *line.get("set", ())] = line
-    for (conditions, side, workload, *_), ours in latest.items():
-        if side == "mmpipe":
-            others = {name: latest.get((conditions, name, workload)) for name in (*PEERS, "language")}
-            others["tower"] = latest.get((conditions, "tower", None))
-            yield _compare(ours, {name: line for name, line in others.items() if line})
+            latest[_values(line, (*_ALIKE, "side", "workload", "set", "arguments", "front_ends"))] = line
+    worst_first = sorted(latest.values(), key=lambda line: (not line.get("too_short"), -_gpu_seconds(line)))
+    for ours in (line for line in latest.values() if line["side"] == "mmpipe"):
+        alike = (line for line in worst_first if _values(line, _ALIKE) == _values(ours, _ALIKE))
+        others = {line["side"]: line for line in alike if line.get("workload") in (None, ours["workload"])}
+        yield _compare(ours, others)
 
 
 def _compare(ours: Line, others: dict[str, Line]) -> Line:
     """Ratios are of GPU time, so they hold when the sides used different numbers of cards."""
-    sides = {"mmpipe": ours} | others
+    sides = others | {"mmpipe": ours}
     result = {name: ours[name] for name in ("model", "card", "workload", "set")}
     for figure in ("rate", "gpu_hours_a_million"):
         result[figure] = {name: line[figure] for name, line in sides.items()}
@@ -57,8 +57,8 @@ def _compare(ours: Line, others: dict[str, Line]) -> Line:
     return {"side": "comparison"} | result
 
 
-def _conditions(line: Line) -> str:
-    return json.dumps([line[name] for name in _ALIKE], sort_keys=True)
+def _values(line: Line, names: tuple[str, ...]) -> str:
+    return json.dumps(list(map(line.get, names)), sort_keys=True)
 
 
 def _gpu_seconds(line: Line) -> float:

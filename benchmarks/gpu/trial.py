@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ Line = dict[str, Any]  # one result, as JSON values
 
 WARM_UP_PICTURES = 64
 _LARGEST = MediaInfo("", "image", 768, 768)
+_STEP_TOKENS = 16_384  # offline vLLM's default on an H100. The server and ray.data.llm would take fewer
 _CHOICES_IN_FLIGHT = 512  # several steps' worth of prompts
 
 
@@ -37,7 +38,7 @@ class Trial:
     rows: dict[str, int]  # pictures, by workload
     overrides: list[str]  # KEY=VALUE
     engine_args: dict[str, Any]
-    limit_args: dict[str, Any]
+    peer_args: dict[str, Any]
     seconds: float  # of answers, after which a peer is sent no more
     front_ends: int
     ray_rows: int
@@ -96,13 +97,19 @@ class Trial:
     def spec(self) -> EngineSpec:
         media = len(self.family.layout(_LARGEST).token_ids)
         text = max(sum(len(self.chat(text)) for text in load.questions) + load.tokens for load in WORKLOADS.values())
-        config = EngineConfig(args=self.engine_args)
+        config = EngineConfig(args=self.engine_args | self.peer_args)
         return EngineSpec(config, "vllm", self.device, False, media + text, max_media=1, max_media_tokens=media)
 
     @cached_property
     def stock_arguments(self) -> dict[str, Any]:
         """All that mmpipe would set for stock vLLM, its tuning included. The memory share stays vLLM's own."""
         arguments = settings.engine_arguments(self.family, self.spec)
+        if "prefix_match_unit" in arguments and any(len(workload.questions) == 1 for workload in self.workloads):
+            # A hybrid model's cache slows a lone question, and mmpipe turns it off for one.
+            uncached = EngineConfig(args={"enable_prefix_caching": False} | self.spec.config.args)
+            arguments = settings.engine_arguments(self.family, replace(self.spec, config=uncached))
+        if self.gpus:
+            arguments.setdefault("max_num_batched_tokens", _STEP_TOKENS)
         if "gpu_memory_utilization" not in self.spec.config.arguments:
             arguments.pop("gpu_memory_utilization", None)
         return arguments

@@ -1,0 +1,62 @@
+"""The GPU benchmark's arithmetic, on answers whose true rate is known."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.gpu import results, shared
+from benchmarks.gpu.rates import steady
+from benchmarks.gpu.workloads import WORKLOADS
+
+
+def in_steps(count, size, rate):
+    return np.arange(count) // size * size / rate
+
+
+def test_a_step_that_delivers_many_answers_does_not_move_the_rate():
+    line = steady(in_steps(10_000, 57, 500), WORKLOADS["five"], 2500, 2500)
+    assert line["rate"] == pytest.approx(100, rel=0.01)
+    assert not line["too_short"]
+
+
+def test_a_backlog_from_start_up_does_not_flatter_even_when_it_outlasts_the_margin():
+    gaps = np.concatenate([np.full(5000, 1 / 800), np.full(5000, 1 / 500), np.full(2000, 1 / 800)])
+    assert steady(gaps.cumsum(), WORKLOADS["choice"], 2000, 2000)["rate"] == pytest.approx(500, rel=0.01)
+
+
+@pytest.mark.parametrize(("count", "head", "tail"), [(2048, 0, 1024), (3000, 500, 500), (6500, 2000, 2000)])
+def test_captions_that_end_a_batch_at_a_time_are_timed_over_whole_batches(count, head, tail):
+    batch, place = np.divmod(np.arange(count), 1024)
+    times = batch * 10.24 + place // 57 * 0.3
+    assert steady(times, WORKLOADS["caption"], head, tail)["rate"] == pytest.approx(100, rel=0.01)
+
+
+def test_a_run_that_is_all_margins_says_so():
+    assert steady(in_steps(1000, 10, 100), WORKLOADS["choice"], 2000, 2000)["too_short"]
+
+
+def test_lines_of_several_calls_are_compared_by_gpu_time_and_only_with_their_like(tmp_path):
+    file = tmp_path / "results.jsonl"
+    alike = {"model": "9B", "card": "H100", "engine_args": {}, "preprocessing": {}, "workload": "choice", "gpus": 1}
+    for line in (
+        {"side": "serve", "rate": 500},  # replaced by the next
+        {"side": "serve", "rate": 80},
+        {"side": "serve", "rate": 60, "arguments": {"max_num_seqs": 8}},
+        {"side": "offline", "rate": 70, "first_answer_seconds": 40},
+        {"side": "ray", "rate": 900, "model": "0.8B"},
+        {"side": "ray", "error": "It took over 60 s."},
+        {"side": "language", "rate": 150},
+        {"side": "tower", "rate": 600, "workload": None},
+        {"side": "mmpipe", "rate": 216, "gpus": 2, "set": [], "first_answer_seconds": 44},
+    ):
+        results.record(alike | line, file)
+    (found,) = results.comparisons(file)
+    assert (found["best_peer"], found["ratio_to_best_peer"], found["share_of_limit"]) == ("serve", 1.35, 0.9)
+    assert found["first_answer_ratio"] == 1.1
+    assert found["gpu_hours_a_million"]["mmpipe"] == pytest.approx(2e6 / 216 / 3600, abs=0.001)
+
+
+def test_tensors_cross_shared_memory_unchanged():
+    tensors = [torch.tensor([True] * 3), torch.tensor(7), torch.randn(3, 5).bfloat16().T, torch.arange(4)]
+    back = shared.unpack(shared.pack({"tensors": tensors}))["tensors"]
+    torch.testing.assert_close(back, tensors, rtol=0, atol=0)

@@ -23,7 +23,6 @@ _MEDIA_PARTS = (
 _MEDIA_KEYS = (*_MEDIA_PARTS, "url", "path", "base64", "source")
 _SLOT = re.compile(r"\n?<(?:image|audio)>\n?")
 _LINK = re.compile(r"<(img|audio)>([^<>\n]+)</\1>")
-_VIDEO_SLOT = re.compile(r"\A\s*<video>(\n|\S)|\n<video>\s*\Z")
 
 
 @dataclass
@@ -148,7 +147,7 @@ def _read_turns(turns: Any, media: list[Any], has_column: bool) -> tuple[list[An
         for message in messages:
             if message["role"] == "user" or marks == len(media):
                 message["content"] = [piece for part in message["content"] for piece in _cut_at_slots(part)]
-    if not media and not has_parts and any(_VIDEO_SLOT.search(part["text"]) for part in parts):
+    if not media and not has_parts and any(_marks_video(part["text"]) for part in parts):
         raise RowError("unsupported_media", "the conversation has a <video> slot, and video is not supported")
 
     parts = [part for message in messages for part in message["content"] if part["type"] != "text"]
@@ -164,6 +163,11 @@ def _read_turns(turns: Any, media: list[Any], has_column: bool) -> tuple[list[An
     messages = messages[: asked[-1] + 1]
     used = [part.pop("media") for turn in messages for part in turn["content"] if part["type"] != "text"]
     return used, messages
+
+
+def _marks_video(text: str) -> bool:
+    """Where a training file puts the tag, and a question about HTML does not."""
+    return (text.startswith("<video>") and text[7:8] != " ") or text.endswith("\n<video>")
 
 
 def _role(turn: dict[str, Any]) -> str:
@@ -204,7 +208,7 @@ def _read_part(part: Any) -> dict[str, Any]:
 
 def _cut_at_links(part: dict[str, Any]) -> list[dict[str, Any]]:
     """`<img>a.jpg</img>` is that picture."""
-    if part["type"] != "text":
+    if part["type"] != "text" or "</" not in part["text"]:
         return [part]
     pieces: list[dict[str, Any]] = []
     text, at = part["text"], 0
@@ -217,7 +221,7 @@ def _cut_at_links(part: dict[str, Any]) -> list[dict[str, Any]]:
             pieces += [{"type": "text", "text": text[at : link.start()]}] if link.start() > at else []
             pieces.append({"type": "image", "media": link[2]})
             at = link.end()
-    return pieces + ([{"type": "text", "text": text[at:]}] if text[at:] or not pieces else [])
+    return pieces + ([{"type": "text", "text": text[at:]}] if text[at:] else [])
 
 
 def _cut_at_slots(part: dict[str, Any]) -> list[dict[str, Any]]:

@@ -89,9 +89,12 @@ class RowReader:
             request = read_request(values, columns.asks, found, bool(found or expected), self._job.input.max_depth)
             if len(request.media) > (most := self._job.media.max_per_row):
                 raise RowError("too_large", f"it has {len(request.media)} files, over media.max_per_row ({most})")
+            lacks_media = expected and not request.media and not request.messages
             if self._unread:
-                self._unread.check(record, held, request, [*found, *request.media])
-            if expected and not request.media and not request.messages and not self._media_optional:
+                read = [*found, *request.media]
+                sources = tuple(held) if read else expected if lacks_media else None
+                self._unread.check(values, sources, request.column, read)
+            if lacks_media and not self._media_optional:
                 raise RowError(
                     "no_media",
                     f"its {', '.join(expected[:4])} is empty: set input.media_optional to ask such rows without media",

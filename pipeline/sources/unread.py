@@ -1,21 +1,24 @@
 """Finds what looks like media in a row and was not read, so that the row is not asked without it."""
 
+import functools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.errors import RowError
 from pipeline.sources import cells, roles
-from pipeline.sources.base import Reader, Record
-from pipeline.sources.conversations import Request
+from pipeline.sources.base import Reader
 from pipeline.sources.names import walk_fields
+from pipeline.sources.roles import Group
 
 _MAY_HOLD_MEDIA = re.compile(r"string|binary|uint8|pixel|(list<.*){3}")  # in a column's name and Arrow type
-_FOREIGN_STARTS = (
-    (re.compile(rb"%PDF-|JVBERi0|data:application/pdf"), "a PDF"),
-    (re.compile(rb"\0\0\0.ftyp|AAAA.GZ0eX|\x1aE\xdf\xa3|RIFF....AVI |data:video/", re.DOTALL), "video"),
-)
+_FOREIGN_STARTS = {
+    "a PDF": re.compile(rb"%PDF-\d|JVBERi0|data:application/pdf"),
+    "video": re.compile(rb"\0\0\0.ftyp|AAAA.GZ0eX|\x1aE\xdf\xa3|RIFF....AVI |data:video/", re.DOTALL),
+}
+# A data URI, base64 that is no hexadecimal hash, or either of those or bytes as Python prints them.
+_MAY_BE_INLINE = re.compile(r"""data:|(?![0-9a-f]{24})[\w+/-]{24}|\[?b?['"]|\{['"]bytes""", re.ASCII)
 _SHORTEST_FILE = 24  # bytes
 _SMALLEST_SIDE = 4
 _FEWEST_FLAT_VALUES = 32 * 32 * 3  # above the length of most quantised embeddings
@@ -29,52 +32,39 @@ class Unread:
         fields = () if declared is None else declared.schema
         self._tensors = {field.name for field in fields if _is_picture_shape(getattr(field.type, "shape", ()))}
         self._numeric = {field.name for field in fields if not _MAY_HOLD_MEDIA.search(f"{field.name} {field.type}")}
+        self._watched = functools.lru_cache(256)(self._watch)
+        self._links_count = functools.lru_cache(4096)(self._count_links)
 
-    def check(self, record: Record, held: Mapping[str, Any], request: Request, read: Sequence[Any]) -> None:
-        """`held` is the cells that gave the row its media, and `read` is all that they and its conversation gave."""
-        for column in record.values:
-            if column in self._tensors:
-                raise _pixels(column)
-            if column in self._numeric or column == request.column or isinstance(held.get(column), str | bytes):
-                continue
+    def check(self, values: Mapping[str, Any], sources: Group | None, asked: str | None, read: Sequence[Any]) -> None:
+        """`sources` names the row's media fields, `asked` its conversation, and `read` is all that they gave."""
+        for column, links in self._watched(tuple(values), asked, sources):
             try:
-                cell = record.values[column]
+                cell = values[column]
             except RowError:  # a value that Python cannot hold, such as a date in the year 20000
+                continue
+            # Nearly every cell ends here, so this stays cheap.
+            if cell is None or (type(cell) is str and not links and not _MAY_BE_INLINE.match(cell)):
+                continue
+            if type(cell) in (int, float) or (column in (sources or ()) and isinstance(cell, str | bytes)):
                 continue
             for name, value in walk_fields(column, cell):
                 if isinstance(value, str | bytes):
-                    self._check_value(name, value, held if record.blobs is None else {}, read)
+                    _check_value(name, value, self._links_count(name, sources), read)
                 elif isinstance(value, list) or hasattr(value, "shape"):
                     refuse_pixels(name, value)
 
-    def _check_value(self, name: str, value: str | bytes, sources: Collection[str], read: Sequence[Any]) -> None:
-        leaf = name.rpartition(".")[2]
-        named = roles.media_rank(leaf) or roles.names_foreign(leaf)
-        # In a column of ordinary text, a cell that ends like a file's name is still text.
-        may_link = isinstance(value, str) and (named or self._evidence.get(name) != roles.OTHER)
-        if not value or not (may_link or len(value) >= _SHORTEST_FILE) or value in read:
-            return
-        sign = roles.sign_of(value, leaf)
-        start = value[:32].encode("ascii", "replace") if isinstance(value, str) else value
-        foreign = next((what for pattern, what in _FOREIGN_STARTS if pattern.match(start)), None)
-        if sign == roles.EMBEDDED:
-            if all(item in read for item in cells.references(value)):
-                return
-            foreign = None
-        elif not foreign:
-            if not may_link or sign in (None, roles.OTHER) or not self._stands_alone(name, sources, read):
-                return
-            foreign = None if sign == roles.FILE else roles.foreign_file(str(value)) or roles.names_foreign(leaf)
-            if sign == roles.URL and not foreign and not named:
-                return
-        if foreign:
-            raise RowError("unsupported_media", f"its {name} holds {foreign}, which is not supported: {_WAY_OUT}")
-        raise RowError("unread_media", f"its {name} holds an image or clip that was not read: {_WAY_OUT}")
+    def _watch(self, columns: Group, asked: str | None, sources: Group | None) -> list[tuple[str, bool]]:
+        if tensors := [name for name in columns if name in self._tensors]:
+            raise _pixels(tensors[0])
+        watched = (name for name in columns if name not in self._numeric and name != asked)
+        return [(name, self._count_links(name, sources)) for name in watched]
 
-    def _stands_alone(self, name: str, sources: Collection[str], read: Sequence[Any]) -> bool:
-        """Whether a path or URL is media of its own, and not a note of where the row or its media came from."""
+    def _count_links(self, name: str, sources: Group | None) -> bool:
+        """Whether a path or URL here is media of its own, and not a note of where the row or its media came from."""
         parent, _, leaf = name.rpartition(".")
-        if not read:
+        if self._evidence.get(name) == roles.OTHER and not (roles.media_rank(leaf) or roles.names_foreign(leaf)):
+            return False  # in a column of ordinary text, a cell that ends like a file's name is still text
+        if sources is None:
             return leaf.lower() != "source"
         beside = [source for source in sources if source.rpartition(".")[0] == parent or source == parent]
         ranks = [roles.media_rank(source.rpartition(".")[2]) for source in beside]
@@ -91,6 +81,23 @@ class Unread:
             for source, other in zip(beside, ranks, strict=True)
         )
         return not parent and name not in self._evidence and any(by_ending)
+
+
+def _check_value(name: str, value: str | bytes, links: bool, read: Sequence[Any]) -> None:
+    may_be_file = len(value) >= _SHORTEST_FILE and (isinstance(value, bytes) or _MAY_BE_INLINE.match(value))
+    if not (links or may_be_file) or value in read:
+        return
+    leaf = name.rpartition(".")[2]
+    sign = roles.sign_of(value, leaf)
+    start = value[:32].encode("ascii", "replace") if isinstance(value, str) else value
+    foreign = next((what for what, pattern in _FOREIGN_STARTS.items() if pattern.match(start)), None)
+    if links and sign in (roles.URL, roles.FOREIGN):
+        foreign = roles.foreign_file(str(value)) or roles.names_foreign(leaf)
+    if foreign:
+        raise RowError("unsupported_media", f"its {name} holds {foreign}, which is not supported: {_WAY_OUT}")
+    is_link = links and (sign == roles.FILE or (sign == roles.URL and roles.media_rank(leaf)))
+    if (is_link or sign == roles.EMBEDDED) and not all(item in read for item in cells.references(value)):
+        raise RowError("unread_media", f"its {name} holds an image or clip that was not read: {_WAY_OUT}")
 
 
 def refuse_pixels(name: str, cell: Any) -> None:

@@ -161,3 +161,9 @@ def test_a_row_may_share_the_picture_of_another_by_its_index(read):
     result = read([*rows, {"index": 7, "image": b64(png(0))}, {"index": 8, "image": 99}], "csv")
     assert result.fetch() == [[png(0)], [png(1), png(2)], [png(0)], []]
     assert result.codes[3] == "missing_file"
+
+
+def test_a_failed_download_is_not_unread_media(read):
+    rows = [{"url": "https://example.invalid/a.jpg", "jpg": cell} for cell in (png(0), None)]
+    assert read(rows, "parquet").codes == [None, "no_media"]
+    assert read(rows, "parquet", media_optional=True).errors == []

@@ -8,6 +8,7 @@ from pipeline.errors import ConfigError, RowError
 
 if TYPE_CHECKING:
     from pipeline.models.base import Family
+    from pipeline.models.checkpoint import Checkpoint
     from pipeline.models.config import ModelConfig
 
 ENTRY_POINT_GROUP = "mmpipe.families"
@@ -24,15 +25,34 @@ FALLBACK = "pipeline.models.generic.family:Generic"
 
 def open_family(config: ModelConfig) -> Family:
     """Resolve the checkpoint and check the settings against it. This fetches no weights."""
-    from pipeline.models.chat import turn
     from pipeline.models.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint.open(config.name, config.revision)
+    family = _checked_family(Checkpoint.open(config.name, config.revision), config)
+    _ = family.context_length  # worked out here, so that no worker has to
+    return family
+
+
+def family_at_hand(config: ModelConfig) -> Family | None:
+    """The family, if opening it takes neither the network nor torch. Its identity leaves out the weights."""
+    from pipeline.models.checkpoint import Checkpoint
+    from pipeline.models.stores import store_at_hand
+    from pipeline.models.tokenizer import needs_transformers
+
+    store = store_at_hand(config.name, config.revision, "config.json", "model.name")
+    if store is None or needs_transformers(checkpoint := Checkpoint(store), config.trust_remote_code):
+        return None
+    return _checked_family(checkpoint, config)
+
+
+def _checked_family(checkpoint: Checkpoint, config: ModelConfig) -> Family:
+    from pipeline.models.chat import turn
+
     family_class = _family_class(checkpoint.config.get("model_type", ""))
     try:
         family = family_class(checkpoint, config)
         # Each of these can fail on a damaged checkpoint, and here is better than in a worker.
-        _ = family.stop_token_ids, family.context_length, family.encode_chat([turn("user", "Hello")])
+        _ = family.encode_chat([turn("user", "Hello")]), family.stop_token_ids
+        _ = family.states_context and family.context_length
     except RowError as error:
         raise ConfigError(f"{config.name} cannot take even a plain question. {error}") from error
     except KeyError as error:

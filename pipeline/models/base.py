@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pipeline.errors import ConfigError, RowError
 from pipeline.keys import hash_values
 from pipeline.models.adapter import Adapter
-from pipeline.models.chat import Chat, TemplateChat, named_tokens
+from pipeline.models.chat import Chat, TemplateChat, named_tokens, turn
 from pipeline.models.config import SIZE_SETTINGS
 from pipeline.models.thought import Thought
 from pipeline.models.tokenizer import Tokenizer, open_tokenizer
@@ -116,6 +117,11 @@ class Family(ABC):
         return config.get("text_config") or config.get("llm_config") or config
 
     @property
+    def states_context(self) -> bool:
+        """Whether `context_length` can be read without transformers."""
+        return True
+
+    @property
     def context_length(self) -> int:
         return self.text_config["max_position_embeddings"]
 
@@ -204,6 +210,14 @@ class Family(ABC):
 
     @cached_property
     def stop_token_ids(self) -> tuple[int, ...]:
+        """Those that the checkpoint declares, and the one with which its chat ends an answer."""
+        ends = set(self.declared_stop_token_ids)
+        with contextlib.suppress(RowError):  # a template may take no assistant's turn
+            ends |= {end} if (end := self.chat.end_of_answer()) is not None else set()
+        return tuple(sorted(ends))
+
+    @cached_property
+    def declared_stop_token_ids(self) -> tuple[int, ...]:
         declared = self.checkpoint.read_json("generation_config.json").get("eos_token_id")
         if declared is None:
             declared = self.checkpoint.config.get("eos_token_id", self.text_config.get("eos_token_id"))
@@ -224,6 +238,15 @@ class Family(ABC):
         family = copy.copy(self)
         family.config = replace(self.config, chat_template_kwargs=self.config.chat_template_kwargs | variables)
         return family
+
+    def without_default_thinking(self) -> Family | None:
+        """The family with thinking off, if it thinks although the job has not asked it to."""
+        switches = self.chat.thinking_variables(True)
+        if not switches or not self.config.chat_template_kwargs.keys().isdisjoint(switches):
+            return None
+        on, off = (self.with_thinking(thinking, "thinking") for thinking in (True, False))
+        asked, thinks, plain = (family.encode_chat([turn("user", "Which?")]) for family in (self, on, off))
+        return off if asked == thinks != plain else None
 
     @property
     def answer_lead(self) -> tuple[int, ...]:
@@ -264,14 +287,15 @@ class Family(ABC):
     def encode_choices(self, choices: Sequence[str]) -> list[tuple[int, ...]]:
         """Each choice's tokens as the start of an answer. None is a prefix of another."""
         encoded = [tuple(self.chat.encode_answer(choice)) for choice in choices]
-        if len(set(encoded)) < len(encoded):
-            raise ConfigError(f"Two of the choices {list(choices)} are the same text to the model's tokenizer.")
+        spelled: dict[tuple[int, ...], str] = {}
+        for choice, ids in zip(choices, encoded, strict=True):
+            if ids in spelled:
+                raise ConfigError(f"The choices {spelled[ids]!r} and {choice!r} are the same text to the tokenizer.")
+            spelled[ids] = choice
         end = self.chat.end_of_answer()
         closing = (self.stop_token_ids[0] if end is None else end,)
-        return [
-            ids + closing if any(other != ids and other[: len(ids)] == ids for other in encoded) else ids
-            for ids in encoded
-        ]
+        openings = {ids for ids, following in pairwise(sorted(encoded)) if following[: len(ids)] == ids}
+        return [ids + closing if ids in openings else ids for ids in encoded]
 
     def placeholder(self, kind: MediaKind) -> tuple[int, ...]:
         """What stock vLLM expects in place of one SLOT."""

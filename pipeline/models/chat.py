@@ -6,8 +6,8 @@ import contextlib
 import json
 from abc import ABC, abstractmethod
 from datetime import datetime
-from functools import lru_cache
-from itertools import pairwise
+from functools import cached_property, lru_cache
+from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from jinja2 import Template, TemplateError, meta
@@ -31,6 +31,7 @@ _TEMPLATE_DATE = datetime(2025, 1, 1)
 _SURROGATES = 0xD800
 _CACHED_CHARACTERS = 32_768
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_SAMPLE_TEXTS = ("Alpha?", "Beta?")
 
 
 def turn(role: str, text: str) -> Message:
@@ -44,6 +45,16 @@ def pieces(part: dict[str, Any]) -> list[str]:
 
 
 class Chat(ABC):
+    @property
+    def overlap(self) -> int:
+        """How many of `encode`'s last tokens merge with what follows. `encode_answer` spells them again."""
+        return 0
+
+    @property
+    def tells_roles_apart(self) -> bool:
+        """Whether some role's turns cannot be given in the form that a user's are."""
+        return False
+
     @abstractmethod
     def thinking_variables(self, thinking: bool) -> dict[str, Any]:
         """The chat's variables that turn thinking on or off. Empty if it has no such switch."""
@@ -75,30 +86,68 @@ class TemplateChat(Chat):
         initials = sorted({marker[0] for marker in tokenizer.markers})
         self._swaps = [(initial, chr(_SURROGATES + place)) for place, initial in enumerate(initials)]
         self._cached_run = lru_cache(maxsize=512)(self._encode_run)
-        # A text model's template prints or refuses a list of parts.
+        # A text model's template prints or refuses a list of parts, and others do so in some roles' turns.
         self._takes_parts = False
+        self._takes_parts = bool(self._shows("user", 1, as_parts=True))
+        self._as_strings: set[tuple[str, bool]] = set()  # a role, and whether its turn has several parts
+        self._left_out: set[str] = set()
+        for role, count in product(("system", "assistant"), (1, 2)):
+            if self._takes_parts and self._shows(role, count, as_parts=True):
+                continue
+            if shown := self._shows(role, count, as_parts=False):
+                self._as_strings.add((role, count > 1))
+            elif shown is False and count == 1:
+                self._left_out.add(role)
+
+    def _shows(self, role: str, count: int, as_parts: bool) -> bool | None:
+        """Whether a turn of so many texts reaches the prompt as it is. None if the template refuses it."""
+        texts = _SAMPLE_TEXTS[:count]
+        content = [{"type": "text", "text": text} for text in texts] if as_parts else "".join(texts)
+        tried = {"role": role, "content": content}
+        asked = turn("user", "Which?") if self._takes_parts else {"role": "user", "content": "Which?"}
+        conversation = {"user": [tried], "system": [tried, asked], "assistant": [asked, tried, asked]}[role]
         with contextlib.suppress(RowError):
-            sample = self._fill([turn("user", "Which?")], prompt=True)
-            self._takes_parts = "Which?" in sample and "'Which?'" not in sample
+            sample = self._fill(conversation, prompt=True)
+            return all(text in sample and repr(text) not in sample for text in texts)
+        return None
+
+    @property
+    def tells_roles_apart(self) -> bool:
+        return bool(self._left_out or (self._takes_parts and self._as_strings))
 
     def thinking_variables(self, thinking: bool) -> dict[str, Any]:
         return {name: thinking for name in _THINKING_SWITCHES if name in self._variables}
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
+        if self._left_out and (roles := self._left_out.intersection(message["role"] for message in messages)):
+            raise RowError("bad_prompt", f"The model's chat template leaves {min(roles)} turns out of the prompt.")
         ids = self._tokenize(self._render(messages, prompt=True))
         opening = list(self._tokenizer.opening)
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def encode_answer(self, text: str) -> list[int]:
-        prompt, lead, _ = self._around_answer()
+        prompt, lead, _ = self._around_answer
         answer = lead + self._hide(text)
         before, whole = self._tokenize(prompt), self._tokenize(prompt + answer)
+        before = before[: len(before) - self.overlap]
         return whole[len(before) :] if whole[: len(before)] == before else self._tokenize(answer)
 
+    @cached_property
+    def overlap(self) -> int:
+        """Qwen opens a thought with a newline and closes it with another, and the two are one token."""
+        prompt, lead, _ = self._around_answer
+        if not self._markers.search(lead):
+            return 0
+        before, whole = self._tokenize(prompt), self._tokenize(prompt + lead)
+        return next(
+            count for count in range(len(before) + 1) if before[: -count or None] == whole[: len(before) - count]
+        )
+
     def end_of_answer(self) -> int | None:
-        match = self._markers.match(self._around_answer()[2])
+        match = self._markers.match(self._around_answer[2])
         return self._tokenizer.markers[match[0]] if match else None
 
+    @cached_property
     def _around_answer(self) -> tuple[str, str, str]:
         """The generation prompt, what the template writes between it and an answer, and what comes after."""
         question, answer = turn("user", "Which?"), "ANSWER"
@@ -114,8 +163,10 @@ class TemplateChat(Chat):
             {"type": "text", "text": self._hide_part(part)} if part["type"] == "text" else part
             for part in message["content"]
         ]
-        content = parts if self._takes_parts else "".join(part.get("text", "") for part in parts)
-        return {"role": self._hide(message["role"]), "content": content}
+        role = message["role"]
+        as_parts = self._takes_parts and (role, len(parts) > 1) not in self._as_strings
+        content = parts if as_parts else "".join(part.get("text", "") for part in parts)
+        return {"role": self._hide(role), "content": content}
 
     def _hide_part(self, part: dict[str, Any]) -> str:
         return "".join(piece if at % 2 else self._hide(piece) for at, piece in enumerate(pieces(part)))
@@ -213,5 +264,5 @@ def _compile(checkpoint: Checkpoint, variables: dict[str, Any]) -> tuple[Templat
         template = environment.from_string(tree)
         template.globals = {**environment.globals, **given}
         return template, known
-    except TemplateError as error:
+    except (TemplateError, RecursionError) as error:
         raise ConfigError(f"The chat template of {checkpoint.name} is not valid Jinja: {error}") from error

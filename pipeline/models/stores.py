@@ -60,11 +60,12 @@ class Store(ABC):
 
 
 class FolderStore(Store):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hashed: bool = True) -> None:
+        """Unless it is `hashed`, no weights are read, and the identity must not go into a stored key."""
         self.location = str(folder)
         self.names = _wanted(path.name for path in folder.iterdir() if path.is_file())
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            digests = list(pool.map(_digest, (folder / name for name in self.names)))
+            digests = list(pool.map(_digest, (folder / name for name in self.names if hashed or not is_weights(name))))
         self.identity = hash_values(self.names, digests)
 
     def _fetch(self, name: str) -> Path:
@@ -140,10 +141,10 @@ class BucketStore(Store):
             raise MmpipeError(f"{storage.redact(uri)} changed while the job ran: run it again.")
 
 
-def open_store(location: str, revision: str | None, anchor: str, setting: str) -> Store:
+def open_store(location: str, revision: str | None, anchor: str, setting: str, hashed: bool = True) -> Store:
     """Open a location that must hold the file `anchor`. Errors name `setting`."""
     named = f"{setting} {storage.redact(location)!r}"
-    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location) and not os.path.exists(location):
+    if _is_hub_id(location):
         with _refusing(f"{named} is not a folder, nor a hub id that can be fetched"):
             return HubStore(location, revision, anchor)
     if revision is not None:
@@ -152,10 +153,28 @@ def open_store(location: str, revision: str | None, anchor: str, setting: str) -
         if storage.is_local(location):
             folder = Path(storage.absolute(location))
             if (folder / anchor).is_file():
-                return FolderStore(folder)
+                return FolderStore(folder, hashed)
         elif anchor in (bucket := BucketStore(location)).names:
             return bucket
     raise ConfigError(f"{named} is not a folder that holds {anchor}.")
+
+
+def store_at_hand(location: str, revision: str | None, anchor: str, setting: str) -> Store | None:
+    """The location's files if they are on this machine, opened without the network and without reading weights."""
+    if _is_hub_id(location):
+        from huggingface_hub import try_to_load_from_cache
+
+        with _refusing(f"{setting} {location!r} is not a folder, nor a hub id"):
+            cached = try_to_load_from_cache(location, anchor, revision=revision)
+        store = FolderStore(Path(cached).parent, hashed=False) if isinstance(cached, str) else None
+        return store if store and any(map(is_weights, store.names)) else None  # else its download has only begun
+    if not (storage.is_local(location) and os.path.exists(storage.absolute(location))):
+        return None
+    return open_store(location, revision, anchor, setting, hashed=False)
+
+
+def _is_hub_id(location: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)) and not os.path.exists(location)
 
 
 @contextlib.contextmanager

@@ -90,11 +90,6 @@ class CodeTokenizer(Tokenizer):
     """For a checkpoint without tokenizer.json. This loads transformers, and with it torch."""
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
-        if checkpoint.read_json("tokenizer_config.json").get("auto_map") and not trust_remote_code:
-            raise ConfigError(
-                f"The tokenizer of {checkpoint.name} is Python code in the checkpoint: "
-                "read it, then set model.trust_remote_code to true."
-            )
         from transformers import AutoTokenizer, PreTrainedConfig
 
         try:
@@ -136,11 +131,23 @@ class CodeTokenizer(Tokenizer):
 
 
 def open_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Tokenizer:
+    if needs_transformers(checkpoint, trust_remote_code):
+        return CodeTokenizer(checkpoint, trust_remote_code)
+    return JsonTokenizer(checkpoint)
+
+
+def needs_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> bool:
+    """Raises ConfigError if the checkpoint has no tokenizer that may be used."""
     if checkpoint.file("tokenizer.json"):
-        return JsonTokenizer(checkpoint)
+        return False
     if not checkpoint.file("tokenizer_config.json"):
         raise ConfigError(f"model.name {checkpoint.name!r} holds no tokenizer.")
-    return CodeTokenizer(checkpoint, trust_remote_code)
+    if checkpoint.read_json("tokenizer_config.json").get("auto_map") and not trust_remote_code:
+        raise ConfigError(
+            f"The tokenizer of {checkpoint.name} is Python code in the checkpoint: "
+            "read it, then set model.trust_remote_code to true."
+        )
+    return True
 
 
 def marker_pattern(markers: dict[str, int]) -> re.Pattern[str]:

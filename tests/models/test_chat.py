@@ -82,10 +82,9 @@ def test_only_a_choice_that_begins_another_is_closed(any_family):
 def test_a_choice_closes_an_open_thought(family):
     thinking = family("qwen3_5", chat_template_kwargs={"enable_thinking": True})
     assert thinking.decode(thinking.encode_chat([says("user", "a")])).endswith("assistant\n<think>\n")
-    assert [thinking.decode(ids) for ids in thinking.encode_choices(["a", "b"])] == [
-        "\n</think>\n\na",
-        "\n</think>\n\nb",
-    ]
+    asked, plain = (each.encode_chat([says("user", "a")]) for each in (thinking, family("qwen3_5")))
+    for ours, expected in zip(thinking.encode_choices("ab"), family("qwen3_5").encode_choices("ab"), strict=True):
+        assert asked[: -thinking.chat.overlap] + ours == plain + expected
 
 
 def test_choices_that_the_tokenizer_cannot_tell_apart_are_refused(family):
@@ -97,6 +96,49 @@ def test_stop_tokens_come_from_the_checkpoint(family):
     llama = family("llama4")
     assert set(llama.stop_token_ids) == {llama.marker(f"<|{name}|>") for name in ("end_of_text", "eom", "eot")}
     assert llama.decode([*llama.tokenizer.encode("a cat"), *llama.stop_token_ids]) == "a cat"
+
+
+@pytest.mark.parametrize("tiktoken", [False, True])
+def test_the_token_that_ends_a_turn_stops_an_answer(tiny, tiktoken):
+    kimi = load(tiny("kimi_vl", tiktoken=tiktoken), trust_remote_code=True)
+    assert kimi.declared_stop_token_ids == (kimi.marker("[EOS]"),)
+    assert set(kimi.stop_token_ids) == {kimi.marker("[EOS]"), kimi.marker("<|im_end|>")}
+
+
+PARTS = "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}"
+
+
+@pytest.mark.parametrize("role", ["system", "assistant"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.content }}",
+        "{{ m.content | trim }}",
+        "{{ '' + m.content }}",
+        "{{ m.content if m.content is string else m.content[0].text }}",
+    ],
+)
+def test_each_role_gets_the_form_that_its_template_prints(with_template, role, body):
+    turn = f"{{% if m.role == '{role}' %}}{body}{{% else %}}{PARTS}{{% endif %}}"
+    family = with_template("{% for m in messages %}" + turn + "|{% endfor %}")
+    messages = [says("system", "Be ", "brief."), says("user", IMAGE, "A?"), says("assistant", "B."), says("user", "C?")]
+    ids = family.encode_chat(messages)
+    assert family.decode([token for token in ids if token != SLOT]) == "Be brief.|A?|B.|C?|"
+    assert ids.count(SLOT) == 1
+    assert [family.decode(ids) for ids in family.encode_choices(["yes", "no"])] == ["yes", "no"]
+
+
+def test_a_turn_that_the_template_drops_is_a_row_error(with_template):
+    family = with_template("{% for m in messages if m.role != 'system' %}" + PARTS + "{% endfor %}")
+    with pytest.raises(RowError, match="leaves system turns out"):
+        family.encode_chat([says("system", "Be brief."), says("user", "A?")])
+
+
+@pytest.mark.parametrize(("kind", "length"), [("gemma3_text", 131_072), ("llama", 2048), ("unheard_of", 8192)])
+def test_a_context_that_the_config_leaves_out_is_its_classs(tiny, tmp_path, kind, length):
+    folder = shutil.copytree(tiny("generic"), tmp_path / "model")
+    edit_json(folder / "config.json", lambda config: config.update(text_config={"model_type": kind}))
+    assert load(folder).context_length == length
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_the_fallback_takes_a_config_that_leaves_sizes_to_defaults(tiny, tmp_pat
     edit_json(folder / "config.json", lambda config: config.update(text_config={"model_type": "llama"}))
     family = load(folder)
     family.check_parallel(2, 2)
-    assert (family.vocab_size, family.context_length, family.hidden_size) == (512, 8192, 4096)
+    assert (family.vocab_size, family.context_length, family.hidden_size) == (512, 2048, 4096)
 
 
 @pytest.mark.parametrize("model_type", ["llava", "idefics3"])

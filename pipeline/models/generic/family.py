@@ -1,5 +1,7 @@
 """Any other model. Stock vLLM preprocesses and encodes its images, so only the chat is ours."""
 
+import contextlib
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +20,7 @@ _LENGTH_KEYS = (
     "seq_length",
     "n_positions",
 )
-# For a config that leaves these to its class's defaults.
+# For a config that leaves these to a class that transformers does not have.
 _USUAL_LENGTH = 8192
 _USUAL_WIDTH = 4096
 
@@ -50,8 +52,22 @@ class Generic(Family):
         return {}
 
     @property
+    def states_context(self) -> bool:
+        return any(map(self.text_config.get, _LENGTH_KEYS))
+
+    @cached_property
     def context_length(self) -> int:
-        return next(filter(None, map(self.text_config.get, _LENGTH_KEYS)), _USUAL_LENGTH)
+        config = self.text_config if self.states_context else self._class_defaults()
+        return next(filter(None, map(config.get, _LENGTH_KEYS)), _USUAL_LENGTH)
+
+    def _class_defaults(self) -> dict[str, Any]:
+        """Transformers saves only the values that differ from these. Asking for them loads torch."""
+        from transformers import AutoConfig
+
+        with contextlib.suppress(ValueError, TypeError):
+            kind = self.text_config.get("model_type") or self.checkpoint.config.get("model_type", "")
+            return AutoConfig.for_model(kind).get_text_config().to_dict()
+        return {}
 
     @property
     def hidden_size(self) -> int:

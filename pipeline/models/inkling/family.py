@@ -69,6 +69,10 @@ class Inkling(Family):
 
     @cached_property
     def stop_token_ids(self) -> tuple[int, ...]:
+        return self.declared_stop_token_ids  # a thought ends as an answer does, so that token cannot stop it
+
+    @cached_property
+    def declared_stop_token_ids(self) -> tuple[int, ...]:
         return (self.marker("<|content_model_end_sampling|>"),)
 
     @cached_property

@@ -88,7 +88,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, tiktoken=Fal
         "image_std": [0.5] * 3,
     }
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", {"eos_token_id": [ids["<|im_end|>"]]})
+    write_json(folder / "generation_config.json", {"eos_token_id": [ids["[EOS]"]]})
     write_json(folder / "preprocessor_config.json", processor)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     shutil.copy(REMOTE_CODE, folder / "remote.py")

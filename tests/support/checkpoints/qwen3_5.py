@@ -15,13 +15,16 @@ TEMPLATE = """\
   {{- '<|im_start|>' + turn.role + '\\n' + thought + body | trim + '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}
-  {{- '<|im_start|>assistant\\n<think>\\n' + ('' if enable_thinking else '\\n</think>\\n\\n') }}
+  {{- '<|im_start|>assistant\\n<think>\\n' + ('' if enable_thinking | default(BY_DEFAULT) else '\\n</think>\\n\\n') }}
 {%- endif %}"""
 SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 
 
-def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, moe=False, experts="fused"):
-    """Linear and full attention take turns over four layers. `experts` is "fused" or "separate"."""
+def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, moe=False, experts="fused", thinks=False):
+    """Linear and full attention take turns over four layers. `experts` is "fused" or "separate".
+
+    With `thinks` it does so unless told not to, as the published sizes from 4B up do.
+    """
     ids = write_tokenizer(
         folder,
         [f"<|{name}|>" for name in SPECIAL],
@@ -69,13 +72,12 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, moe=False, e
         "image_std": [0.5] * 3,
     }
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", {"eos_token_id": [ids["<|im_end|>"], ids["<|endoftext|>"]]})
     write_json(folder / "preprocessor_config.json", processor | {"image_processor_type": "Qwen2VLImageProcessorFast"})
     write_json(
         folder / "video_preprocessor_config.json",
         processor | {"video_processor_type": "Qwen3VLVideoProcessor"},
     )
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("BY_DEFAULT", str(thinks)))
 
     weights = Weights(seed)
     _tower(weights, vision)

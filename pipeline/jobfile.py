@@ -26,6 +26,8 @@ from pipeline.sources.text import detect_encoding
 
 _MAX_BYTES = 4 << 20
 _MAX_VALUES = 200_000  # aliases can make a small file hold billions
+_MAX_CHARACTERS = 16_000_000
+_TELLING_LETTERS = 9  # a shorter key, such as `format` or `name`, could mean something else in each section
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -54,9 +56,12 @@ def load_job(
 ) -> Job:
     """Overrides are keyed by dotted path, and later ones win."""
     tree = source if source is None or isinstance(source, Mapping) else read_job_file(os.fspath(source))
-    for path, value in overrides.items():
-        tree = _override(tree, path.split("."), value, "")
-    return _convert(tree, Job, "")
+    try:
+        for path, value in overrides.items():
+            tree = _override(tree, path.split("."), value, "")
+        return _convert(tree, Job, "")
+    except RecursionError:
+        raise ConfigError("The job's settings are nested too deeply.") from None
 
 
 def parse_setting(setting: str) -> tuple[str, object]:
@@ -94,13 +99,20 @@ def read_job_file(uri: str) -> Any:
 
 
 def _parse(text: str, name: str) -> Any:
-    budget = _MAX_VALUES
+    values = characters = 0
 
     def unfold(node: yaml.Node) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0:
-            raise RecursionError
+        nonlocal values, characters
+        values += 1
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            characters += sum(len(key.value) for key, _ in node.value)
+        if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
+            raise ConfigError(
+                f"{name} repeats too much to be a job: with its aliases written out, it may hold "
+                f"{_MAX_VALUES:,} values and {_MAX_CHARACTERS:,} characters."
+            )
         if isinstance(node, yaml.ScalarNode):
             # Joins the surrogate pairs in which JSON writes emoji.
             value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -250,9 +262,11 @@ def _record(values: Mapping[Any, Any], kind: type, path: str) -> Any:
 
 def _suggest(key: str, kind: type, path: str) -> str:
     names = [field.name for field in dataclasses.fields(kind)]
-    if near := difflib.get_close_matches(key.lower(), names, 1):
+    least = 2 / 3 if len(key) == 3 else 3 / 4  # one wrong letter, or one in four
+    if near := difflib.get_close_matches(key.lower(), names, 1, least):
         return f"did you mean {_child(path, near[0])!r}?"
-    for section, hint in typing.get_type_hints(Job).items():
+    sections = typing.get_type_hints(Job) if not path or len(key) >= _TELLING_LETTERS else {}
+    for section, hint in sections.items():
         for option in (hint, *typing.get_args(hint)):
             if key in getattr(option, "__dataclass_fields__", ()):
                 middle = ".NAME" if typing.get_origin(hint) is dict else ""

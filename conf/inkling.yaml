@@ -4,7 +4,7 @@ input: {uri: "s3://my-bucket/media/*.parquet"}
 output: {uri: "s3://my-bucket/labels/inkling/"}
 model:
   name: thinkingmachines/Inkling
-  chat_template_kwargs: {reasoning_effort: "none"} # otherwise its thoughts come before the answer
+  chat_template_kwargs: {reasoning_effort: "none"} # otherwise a task with max_tokens above 256 thinks first
 encoder: {mode: engine}
 engine: {backend: vllm, replicas: 1, tensor_parallel: 8, pipeline_parallel: 3}
 tasks:

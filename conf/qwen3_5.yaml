@@ -5,7 +5,7 @@ output: {uri: "s3://my-bucket/labels/qwen3_5/"}
 model:
   name: Qwen/Qwen3.5-35B-A3B
   max_pixels: 1048576 # 1,024 tokens an image; set min_pixels equal to it for a fixed budget
-  chat_template_kwargs: {enable_thinking: false}
+  chat_template_kwargs: {enable_thinking: false} # otherwise a task with max_tokens above 256 thinks first
 encoder: {replicas: 2}
 engine: {backend: vllm, replicas: 3, tensor_parallel: 2}
 tasks:

@@ -10,6 +10,7 @@ from pipeline.sources.base import Damage, Reader
 from pipeline.sources.columns import build_column, holds_bytes, item_type, note_wide_integers
 from pipeline.sources.parquet import ArrowRow
 from pipeline.sources.roles import is_prompt
+from pipeline.tasks.labels import note_labels
 
 MAX_COLUMNS = 4096
 
@@ -44,7 +45,7 @@ class Passthrough:
         """The rows added since the last call. It has no rows if it has no columns."""
         self._flush()
         if self._tables:
-            table = pa.concat_tables(self._tables)
+            table = note_labels(pa.concat_tables(self._tables))
         elif self._rows:
             table = self._infer_table()
         else:

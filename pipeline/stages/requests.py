@@ -12,13 +12,17 @@ import pyarrow as pa
 from pipeline import tables
 from pipeline.errors import RowError
 from pipeline.keys import hash_bytes, hash_values
+from pipeline.models.base import Family
 from pipeline.recipe import Recipe
-from pipeline.records import SLOT, MediaInfo, MediaKind, Sampling
+from pipeline.records import SLOT, MediaInfo, MediaKind, Message, Sampling
 from pipeline.schemas import REQUESTS
 from pipeline.tasks.config import TaskConfig
+from pipeline.tasks.prompts import text_of
 from pipeline.tasks.task import Task
 
 _BATCH_ROWS = 8192
+_PIECE = 1 << 16  # characters
+_MOST_TOKENS_A_CHARACTER = 4
 
 
 def build_requests(rows: pa.Table, recipe: Recipe) -> pa.Table:
@@ -47,6 +51,8 @@ class _TaskRequests:
         self._recipe = recipe
         self._context = recipe.context_length
         self._task_key = recipe.task_key(task)
+        if stops := task.undeclared_stops:
+            self._task_key = hash_values(self._task_key, stops)
         self._prompter = task.prompter()
         self._examples = [vars(info) for info in task.example_media]
         self._tokenise = lru_cache(1024)(self._tokenise_json)
@@ -91,21 +97,21 @@ class _TaskRequests:
     ) -> dict[str, Any]:
         task = self._task
         messages = self._prompter.conversation(columns, (item["kind"] for item in row["media"]), row["messages"])
-        tokens, tokens_key = self._tokenise(json.dumps(messages))
+        least = task.answer_room
+        if task.tap or (task.choices and not task.config.thinking):
+            sampling = Sampling(least)
+        else:
+            sampling = row_sampling(task.config, row["sampling"], row["row_id"], sample)
+        tokens, tokens_key = self._tokenise(json.dumps(messages), task.family_for(sampling.max_tokens))
         media_tokens = sum(self._media_tokens(item["kind"], item["width"], item["height"]) for item in media)
         length = len(tokens) - len(media) + media_tokens
         room = self._context - length
-        least = task.answer_room
         if room < least:
             raise RowError(
                 "prompt_too_long",
                 f"The prompt takes {length} tokens ({length - media_tokens} of text and {media_tokens} of "
                 f"media), which leaves no room for an answer in the context of {self._context}.",
             )
-        if task.tap or (task.choices and not task.config.thinking):
-            sampling = Sampling(least)
-        else:
-            sampling = row_sampling(task.config, row["sampling"], row["row_id"], sample)
         max_tokens = max(least, min(sampling.max_tokens, room))
         described = self._describe(sampling, max_tokens)
         return {
@@ -116,9 +122,26 @@ class _TaskRequests:
             "max_tokens": max_tokens,
         }
 
-    def _tokenise_json(self, messages: str) -> tuple[tuple[int, ...], str]:
-        tokens = self._task.family.encode_chat(json.loads(messages))
-        return tokens, hash_bytes(array("i", tokens).tobytes())
+    def _tokenise_json(self, conversation: str, family: Family) -> tuple[tuple[int, ...], str]:
+        messages = json.loads(conversation)
+        if len(conversation) > _PIECE:
+            self._refuse_long(messages, family)
+        tokens = family.encode_chat(messages)
+        return tokens[: len(tokens) - self._task.overlap], hash_bytes(array("i", tokens).tobytes())
+
+    def _refuse_long(self, messages: list[Message], family: Family) -> None:
+        """Count piece by piece, since a tokenizer takes over a hundred bytes of memory for each byte of text."""
+        text = "".join(map(text_of, messages)).encode(errors="replace").decode()
+        if len(text) * _MOST_TOKENS_A_CHARACTER <= self._context:
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE):
+            tokens += len(family.tokenizer.encode_plain(text[start : start + _PIECE]))
+            if tokens > 2 * self._context:  # far more than cutting the text, or a template that trims it, explains
+                raise RowError(
+                    "prompt_too_long",
+                    f"The prompt's {len(text):,} characters take far more than the context of {self._context} tokens.",
+                )
 
     def _count_media_tokens(self, kind: MediaKind, width: int, height: int) -> int:
         return len(self._recipe.family.layout(MediaInfo("", kind, width, height)).token_ids)

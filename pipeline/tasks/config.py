@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pipeline.errors import require
 
+_MAX_CHOICES = 5_000
+
 
 @dataclass(frozen=True)
 class Example:
@@ -36,7 +38,7 @@ class TaskConfig:
     prompt: str | None = None  # unset takes the prompt or conversation in the data
     system: str | None = None
     examples: tuple[Example, ...] | None = None
-    thinking: bool | None = None  # unset leaves it to the chat template
+    thinking: bool | None = None  # unset leaves it to the chat template, if max_tokens is above its default
     max_tokens: int = 256
     temperature: float = 0.0
     top_p: float = 1.0
@@ -61,6 +63,11 @@ class TaskConfig:
             require(
                 len(self.choices) >= 2 and all(choice.strip() for choice in self.choices),
                 "A task's choices must be two or more, and none of them empty.",
+            )
+            require(
+                len(self.choices) <= _MAX_CHOICES,
+                f"A task has {len(self.choices):,} choices, and the limit is {_MAX_CHOICES:,}: "
+                "give it a schema with an enum instead.",
             )
             require(len(set(self.choices)) == len(self.choices), "A task's choices must all differ.")
         kinds = [name for name in ("choices", "schema", "hidden_states") if getattr(self, name) is not None]

@@ -1,6 +1,7 @@
 """A task's conversation for one row."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -9,21 +10,19 @@ from itertools import takewhile, zip_longest
 from typing import Any
 
 import pyarrow as pa
-from jinja2 import ChainableUndefined, StrictUndefined, TemplateSyntaxError, meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateSyntaxError
 
 from pipeline.errors import ConfigError, RowError
 from pipeline.records import Message
 from pipeline.schemas import USER_PREFIX
 from pipeline.sources import find_column
 from pipeline.tasks.config import TaskConfig
+from pipeline.tasks.labels import labelled_values
+from pipeline.tasks.sandbox import BoundedTemplate, OverLimitError
 
-_JINJA = ImmutableSandboxedEnvironment(
-    undefined=StrictUndefined,
-    keep_trailing_newline=True,
-    finalize=lambda value: "" if value is None else value,
-)
+MAX_CHARACTERS = 4_000_000  # in one conversation
 _WHOLE_ROW = "row"  # reaches columns whose names are not identifiers: {{ row["file name"] }}
+_SINGLE_BRACES = re.compile(r"(?<!\{)\{ ?(\w[\w -]{0,80})\}(?!\})")
 
 
 @lru_cache(256)
@@ -40,11 +39,25 @@ class _Template:
         if marker and self._stand_in:
             source = source.replace(marker, self._stand_in)
         try:
-            self.variables = frozenset(meta.find_undeclared_variables(_JINJA.parse(source)))
-            self._template = _JINJA.from_string(source)
+            self._template = BoundedTemplate(source)
+            self.variables = self._template.variables
+            self._try_out()
+        except OverLimitError as error:
+            raise ConfigError(f"{setting} is over a limit: {error}.") from None
         except TemplateSyntaxError as error:
             raise ConfigError(f"{setting} is not a valid Jinja template: {error.message}") from None
         self._constant = None if "{" in source else source
+        self.in_single_braces = sorted(set(_SINGLE_BRACES.findall(source)))
+
+    def _try_out(self) -> None:
+        """Render a row of nulls, to find what would fail on every row."""
+        try:
+            self._template.render(dict.fromkeys(self.variables))
+        except OverLimitError:
+            raise
+        except Exception as error:
+            if not self.variables:
+                raise ConfigError(f"{self.setting} fails on every row: {error}.") from None
 
     def part(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         text = self._render(columns)
@@ -60,12 +73,10 @@ class _Template:
     def _render(self, columns: Mapping[str, Any]) -> str:
         if self._constant is not None:
             return self._constant
-        # A null prints as nothing and passes through `default` and `if`.
-        values: dict[str, Any] = {_WHOLE_ROW: columns}
-        for name, column in _bind(self.variables, tuple(columns)):
-            if column or name != _WHOLE_ROW:
-                value = columns[column] if column else None
-                values[name] = ChainableUndefined() if value is None else value
+        values = {
+            name: columns[column] if column else dict(columns) if name == _WHOLE_ROW else None
+            for name, column in _bind(self.variables, tuple(columns))
+        }
         try:
             return self._template.render(values)
         except Exception as error:
@@ -84,8 +95,10 @@ class Prompter:
         self._prompt = None if task.prompt is None else _Template(f"tasks.{name}.prompt", task.prompt, marker)
         self._system = None if task.system is None else _Template(f"tasks.{name}.system", task.system, marker)
         self._templates = [template for template in (self._prompt, self._system) if template]
+        self.variables = frozenset(name for template in self._templates for name in template.variables)
 
-    def check_columns(self, columns: Iterable[str]) -> None:
+    def check_columns(self, columns: Iterable[str]) -> list[str]:
+        """Refuses a template that uses a column which the input lacks. Returns warnings about the others."""
         known = list(columns)
         for template in self._templates:
             for name, column in _bind(template.variables - {_WHOLE_ROW}, tuple(known)):
@@ -94,14 +107,20 @@ class Prompter:
                 nearest = get_close_matches(name, known, 1)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"its columns are {known}."
                 raise ConfigError(f"{template.setting} uses the column {name!r}, which the input lacks; {hint}")
+        return [
+            f"{template.setting} holds {{{name}}}, which is sent as it is written: "
+            f"to fill in the column {column!r}, use double braces."
+            for template in self._templates
+            for name in template.in_single_braces
+            if (column := find_column(name, known))
+        ]
 
     def columns_of(self, rows: pa.Table) -> Iterator[dict[str, Any]]:
         """For each scanned row, the user's columns that this task reads."""
-        variables = frozenset(name for template in self._templates for name in template.variables)
         names = [name.removeprefix(USER_PREFIX) for name in rows.schema.names if name.startswith(USER_PREFIX)]
-        if _WHOLE_ROW not in variables:
-            names = [column for _, column in _bind(variables, tuple(names)) if column]
-        values = {name: rows[USER_PREFIX + name].to_pylist() for name in names}
+        if _WHOLE_ROW not in self.variables:
+            names = [column for _, column in _bind(self.variables, tuple(names)) if column]
+        values = {name: labelled_values(rows.field(USER_PREFIX + name), rows[USER_PREFIX + name]) for name in names}
         for position in range(len(rows)):
             yield {name: column[position] for name, column in values.items()}
 
@@ -117,6 +136,8 @@ class Prompter:
         if self._system:
             messages = [message for message in messages if message["role"] != "system"]
             messages.insert(0, {"role": "system", "content": [self._system.part(columns)]})
+        if (length := sum(len(text_of(message)) for message in messages)) > MAX_CHARACTERS:
+            raise RowError("prompt_too_long", f"The prompt has {length:,} characters; the limit is {MAX_CHARACTERS:,}.")
         opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
         if self._examples and any(part["type"] != "text" for message in opening for part in message["content"]):
             raise RowError("bad_prompt", "Examples cannot follow a system turn that holds media.")
@@ -127,5 +148,5 @@ def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def last_question(messages: list[Message]) -> str:
-    return "".join(part.get("text", "") for part in messages[-1]["content"])
+def text_of(message: Message) -> str:
+    return "".join([part.get("text", "") for part in message["content"]])

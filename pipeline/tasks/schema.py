@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -11,8 +11,10 @@ from pipeline.errors import ConfigError, RowError
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_IMPLIED_KINDS = {"properties": "object", "items": "array", "prefixItems": "array"}
 _DEFINITIONS = ("$defs", "definitions")
 _MAX_NODES = 10_000
+_MAX_DEPTH = 48  # objects and arrays inside one another; Parquet readers refuse 50 lists
 # With free white space a small model can pad an answer until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -28,6 +30,8 @@ def normalise_schema(schema: dict[str, Any], setting: str) -> str:
         column_type(text)
     except jsonschema.SchemaError as error:
         raise ConfigError(f"{setting} is not a valid JSON Schema: {error.message}.") from None
+    except RecursionError:
+        raise ConfigError(f"{setting} is nested too deeply: the limit is {_MAX_DEPTH} levels.") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"{setting} is not supported: {error}.") from None
     if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)):
@@ -40,10 +44,12 @@ class _Normaliser:
         self._setting, self._nodes = setting, 0
         self._named = {f"#/{part}/{name}": node for part in _DEFINITIONS for name, node in root.get(part, {}).items()}
 
-    def visit(self, node: Any, path: str, inside: tuple[str, ...]) -> dict[str, Any]:
+    def visit(self, node: Any, path: str, inside: tuple[str, ...], depth: int = 0) -> dict[str, Any]:
         self._nodes += 1
         if self._nodes > _MAX_NODES:
             self._refuse(path, "is too large")
+        if depth > _MAX_DEPTH:
+            raise RecursionError
         if not isinstance(node, dict):
             self._refuse(path, "must be a schema with a type")
         node = {key: value for key, value in node.items() if key not in (*_DEFINITIONS, "$schema", "$id")}
@@ -52,24 +58,28 @@ class _Normaliser:
                 self._refuse(path, "is recursive, which a Parquet column cannot be")
             if name not in self._named:
                 self._refuse(path, f"refers to {name}, which is not in its own $defs")
-            return self.visit(self._named[name] | node, path, (*inside, name))
+            return self.visit(self._named[name] | node, path, (*inside, name), depth)
         if "anyOf" in node:
-            return node | {"anyOf": [self.visit(option, path, inside) for option in node["anyOf"]]}
-        for keyword in ("oneOf", "allOf", "prefixItems", "patternProperties"):
+            return node | {"anyOf": [self.visit(option, path, inside, depth) for option in node["anyOf"]]}
+        for keyword in ("oneOf", "allOf", "patternProperties"):
             if keyword in node:
                 self._refuse(path, f"uses {keyword}, which has no one column type")
         kinds = self._kinds(node, path)
         node["type"] = kinds if len(kinds) > 1 else kinds[0]
+        visit = partial(self.visit, inside=inside, depth=depth + 1)
         if "array" in kinds:
-            node["items"] = self.visit(node.get("items"), f"{path}[]", inside)
+            if places := node.get("prefixItems"):
+                node["prefixItems"] = [visit(item, f"{path}[{at}]") for at, item in enumerate(places)]
+            closed = places and isinstance(node.get("items", False), bool)
+            node["items"] = False if closed else visit(node.get("items"), f"{path}[]")
         if "object" in kinds and node.get("properties"):
             fields = node["properties"].items()
-            node["properties"] = {name: self.visit(field, f"{path}.{name}", inside) for name, field in fields}
+            node["properties"] = {name: visit(field, f"{path}.{name}") for name, field in fields}
             node["additionalProperties"] = False
         elif "object" in kinds:
             if not isinstance(node.get("additionalProperties"), dict):
                 self._refuse(path, "is an object without properties")
-            node["additionalProperties"] = self.visit(node["additionalProperties"], f"{path}.*", inside)
+            node["additionalProperties"] = visit(node["additionalProperties"], f"{path}.*")
         return node
 
     def _kinds(self, node: dict[str, Any], path: str) -> list[str]:
@@ -78,7 +88,7 @@ class _Normaliser:
         elif "enum" in node or "const" in node:
             kinds = sorted({_KINDS.get(type(value), "?") for value in node.get("enum", [node.get("const")])})
         else:
-            kinds = [kind for kind, key in (("object", "properties"), ("array", "items")) if key in node]
+            kinds = list(dict.fromkeys(kind for key, kind in _IMPLIED_KINDS.items() if key in node))
         if not kinds or not set(kinds) <= {*_SCALARS, "null", "object", "array"}:
             self._refuse(path, f"needs a type: one of object, array, {', '.join(_SCALARS)}")
         return kinds
@@ -109,7 +119,7 @@ def _type_of(node: dict[str, Any]) -> pa.DataType:
 
 def _nested_type(node: dict[str, Any], kind: str) -> pa.DataType:
     if kind == "array":
-        return pa.list_(_type_of(node["items"]))
+        return pa.list_(_type_of({"anyOf": [item for item in (*node.get("prefixItems", ()), node["items"]) if item]}))
     if node.get("properties"):
         return pa.struct([(name, _type_of(field)) for name, field in node["properties"].items()])
     return pa.map_(pa.string(), _type_of(node["additionalProperties"]))

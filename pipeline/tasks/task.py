@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pipeline.records import MediaInfo
     from pipeline.tasks.config import HiddenStatesConfig, TaskConfig
 
+_TOO_FEW_TO_THINK = 256  # tokens; a model that thinks by default does so only when an answer may take more
+
 
 @dataclass(frozen=True)
 class Task:
@@ -30,6 +32,8 @@ class Task:
     schema: str | None = None  # normalised
     lead: tuple[int, ...] = ()  # what the chat puts between the prompt or thought and a schema's answer
     tap: Tap | None = None
+    unthinking: Family | None = None  # writes the prompts whose answers have no room for a thought
+    overlap: int = 0  # the prompt's last tokens, which `choices` or `lead` spell again
 
     @classmethod
     def resolve(cls, name: str, job: Job, family: Family) -> Task:
@@ -48,14 +52,26 @@ class Task:
         if config.hidden_states:
             return replace(task, tap=_tap(config.hidden_states, family, f"{setting}.hidden_states"))
         if config.choices is None and config.schema is None:
-            return task
+            return task if config.embedding else replace(task, unthinking=family.without_default_thinking())
         if config.thinking and not family.thought:
             raise ConfigError(f"{setting}.thinking cannot be true: mmpipe cannot tell where this model's thoughts end.")
         # After a thought, an answer starts as it would without one.
         plain = family.with_thinking(False, f"{setting}.thinking") if config.thinking else family
+        task = replace(task, overlap=0 if config.thinking else family.chat.overlap)
         if config.schema is None:
             return replace(task, choices=plain.encode_choices(config.choices or ()))
         return replace(task, schema=normalise_schema(config.schema, f"{setting}.schema"), lead=plain.answer_lead)
+
+    def family_for(self, max_tokens: int) -> Family:
+        """The family whose chat writes the prompt for an answer of at most so many tokens."""
+        return self.unthinking if self.unthinking and max_tokens <= _TOO_FEW_TO_THINK else self.family
+
+    @property
+    def undeclared_stops(self) -> list[int]:
+        """Tokens that end this task's answers although the checkpoint does not list them. They go into its keys."""
+        if not self.generates or self.choices or self.schema:
+            return []
+        return sorted(set(self.family.stop_token_ids) - set(self.family.declared_stop_token_ids))
 
     @property
     def example_media(self) -> list[MediaInfo]:

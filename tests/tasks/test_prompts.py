@@ -2,9 +2,16 @@
 
 import json
 
+import pyarrow as pa
 import pytest
 
+from pipeline.jobfile import load_job
+from pipeline.recipe import Recipe
 from pipeline.report import write_report
+from pipeline.sources import discover
+from pipeline.stages.requests import build_requests
+from pipeline.stages.scan import scan_shard
+from pipeline.tasks.corrections import may_be_misworded
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import Oracle, picture, stand_in_job, write_shard
 from tests.support.local import run_locally
@@ -51,7 +58,8 @@ def test_samples_are_independent_repeatable_and_added_to(tmp_path, cheap_model):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {name: write_checkpoint(name, tmp_path_factory.mktemp(name)) for name in ("qwen3_5", "inkling", "kimi_vl")}
+    models = {name: write_checkpoint(name, tmp_path_factory.mktemp(name)) for name in ("qwen3_5", "inkling", "kimi_vl")}
+    return models | {"thinker": write_checkpoint("qwen3_5", tmp_path_factory.mktemp("thinker"), thinks=True)}
 
 
 QWEN = "I see cats. Two.</think>\n\n"
@@ -88,6 +96,79 @@ def test_reasoning_goes_apart_from_the_answer(tmp_path, models, family, thought,
 def test_a_thought_in_plain_text_goes_apart_too(tmp_path, models):
     value, info = answer_with(tmp_path, models["kimi_vl"], "◁think▷I see cats.◁/think▷Two.")
     assert (value, info["reasoning"]) == ("Two.", "I see cats.")
+
+
+def test_an_answer_ends_with_its_turn(tmp_path, models):
+    value, info = answer_with(tmp_path, models["kimi_vl"], "Two.<|im_end|><|im_user|>And dogs?")
+    assert (value, info["finish_reason"]) == ("Two.", "stop")
+
+
+def requests_of(folder, model, tasks, variables=None):
+    job = stand_in_job(folder, model, tasks=tasks)
+    job = load_job(job, {"model.chat_template_kwargs": variables or {}})
+    [shard] = discover(job.input)
+    recipe = Recipe.resolve(job)
+    return recipe, build_requests(scan_shard(shard, job).table, recipe).to_pylist()
+
+
+@pytest.mark.parametrize("family", ["thinker", "inkling"])
+@pytest.mark.parametrize(("max_tokens", "thinks"), [(64, False), (256, False), (257, True)])
+def test_a_model_thinks_by_default_only_where_there_is_room(tmp_path, models, family, max_tokens, thinks):
+    write_shard(tmp_path / "in/a.parquet", [1])
+    task = {"prompt": "Describe the photo.", "max_tokens": max_tokens}
+    tasks = {"unset": task, "same": task | {"thinking": thinks}, "other": task | {"thinking": not thinks}}
+    _, (unset, same, other) = requests_of(tmp_path, models[family], tasks)
+    assert unset["key"] == same["key"] != other["key"]
+
+
+def test_a_rows_own_max_tokens_is_its_room(tmp_path, models):
+    (tmp_path / "in").mkdir()
+    bodies = [{"messages": [{"role": "user", "content": "Why?"}], "max_tokens": most} for most in (64, 4096)]
+    lines = (json.dumps({"custom_id": str(at), "body": body}) for at, body in enumerate(bodies))
+    (tmp_path / "in/a.jsonl").write_text("\n".join(lines))
+    recipe, requests = requests_of(tmp_path, models["thinker"], {"a": {}})
+    assert [recipe.family.thought.is_open(request["tokens"]) for request in requests] == [False, True]
+
+
+def test_the_models_own_switch_is_obeyed_without_room(tmp_path, models):
+    write_shard(tmp_path / "in/a.parquet", [1])
+    tasks = {"a": {"prompt": "Why?", "max_tokens": 8}}
+    recipe, [request] = requests_of(tmp_path, models["thinker"], tasks, {"enable_thinking": True})
+    assert recipe.family.thought.is_open(request["tokens"])
+
+
+@pytest.mark.parametrize("task", [{"choices": ["yes", "no"]}, {"schema": SCHEMA}])
+def test_choices_and_schemas_follow_the_tokens_of_an_empty_thought(tmp_path, models, task):
+    write_shard(tmp_path / "in/a.parquet", [1])
+    tasks = {"unset": {"prompt": "Cats?"} | task, "off": {"prompt": "Cats?", "thinking": False} | task}
+    recipe, requests = requests_of(tmp_path, models["thinker"], tasks)
+    unset, off = (
+        [*request["tokens"], *(own.choices[0] if own.choices else own.lead)]
+        for request, own in zip(requests, recipe.tasks.values(), strict=True)
+    )
+    assert unset == off
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "suspect"),
+    [
+        ("qwen3_5", {"prompt": "{{ title | default('?') }} {{ count }}", "system": "Be brief."}, False),
+        ("qwen3_5", {"prompt": "{{ weight }}"}, True),
+        ("qwen3_5", {"prompt": "{{ tags }}"}, True),
+        ("qwen3_5", {"prompt": "{{ range }}"}, True),
+        ("qwen3_5", {"prompt": "{{ title | tojson }}"}, True),
+        ("qwen3_5", {"prompt": "{% if title is not none %}?{% endif %}"}, True),
+        ("thinker", {"max_tokens": 64}, True),
+        ("thinker", {"max_tokens": 2048}, False),
+        ("thinker", {"choices": ["a", "b"]}, True),
+        ("kimi_vl", {}, True),
+        ("kimi_vl", {"choices": ["a", "b"]}, False),
+    ],
+)
+def test_only_requests_that_a_release_could_have_misworded_are_suspect(tmp_path, models, model, task, suspect):
+    recipe = Recipe.resolve(load_job(stand_in_job(tmp_path, models[model], tasks={"a": {"prompt": "Why?"} | task})))
+    row = {"title": "Mug", "count": 1, "weight": 0.5, "tags": ["red"], "range": "Coast"}
+    assert may_be_misworded(recipe.tasks["a"], pa.Table.from_pylist([row]).schema) == suspect
 
 
 def test_without_thinking_there_is_no_reasoning(tmp_path, models):

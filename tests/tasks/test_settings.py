@@ -40,6 +40,8 @@ def holding(field):
         (holding({"type": "array"}), "at a[] must be a schema"),
         (holding({"type": ["string", "integer"]}), "one type besides null"),
         (holding({"oneOf": [{"type": "string"}]}), "uses oneOf"),
+        (holding({"prefixItems": [{"type": "string"}, {"type": "integer"}]}), "one type besides null"),
+        ({"prompt": "{{ 1 // 0 }}"}, "fails on every row"),
         (holding({"$ref": "#"}), "is recursive"),
         (holding({"$ref": "https://example.com/a.json"}), "not in its own $defs"),
         (holding({"type": "string", "maxLength": "long"}), "not a valid JSON Schema"),
@@ -48,10 +50,11 @@ def holding(field):
         ({"schema": {"type": "object", "properties": ["a"]}}, "is not supported"),
     ],
 )
-def test_a_bad_task_is_exit_2(tmp_path, cheap_model, capsys, task, words):
+@pytest.mark.parametrize("command", ["run", "peek"])
+def test_a_bad_task_is_exit_2(tmp_path, cheap_model, capsys, command, task, words):
     write_shard(tmp_path / "in/a.parquet", [1])
     job = stand_in_job(tmp_path, cheap_model, tasks={"label": {"prompt": "What is it?"} | task})
-    assert main(["run", str(save_job(tmp_path, job))]) == 2
+    assert main([command, str(save_job(tmp_path, job))]) == 2
     assert words in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
@@ -96,6 +99,18 @@ def test_a_pydantic_class_becomes_a_typed_column(scene):
 def test_an_answer_that_does_not_fit_is_an_error(scene, change):
     with pytest.raises(RowError, match="does not fit"):
         check_answer(scene, json.dumps({"kind": "photo", "people": 2, "parts": [], "tags": {}} | change))
+
+
+def test_a_tuple_of_one_type_is_a_list():
+    class Found(pydantic.BaseModel):
+        box: tuple[int, int, int, int]
+
+    schema = normalise_schema(Found.model_json_schema(), "schema")
+    assert column_type(schema) == pa.struct([("box", pa.list_(pa.int64()))])
+    check_answer(schema, '{"box": [1, 2, 3, 4]}')
+    for box in ([1, 2, 3], [1, 2, 3, 4, 5], [1, 2, 3, "4"]):
+        with pytest.raises(RowError, match="does not fit"):
+            check_answer(schema, json.dumps({"box": box}))
 
 
 def test_a_schema_reads_from_yaml_as_written(tmp_path):

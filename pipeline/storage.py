@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 4
 FIRST_DELAY = 0.5  # seconds, doubled at each attempt
+MISSING = "missing"  # the version of a file that was named or listed, but cannot be found
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _ALIASES = {"s3a": "s3", "s3n": "s3"}
@@ -90,22 +91,24 @@ def read_bytes(uri: str) -> bytes:
     return _call(uri, lambda store, path: store.cat_file(path))
 
 
-def read_head(uri: str, count: int) -> bytes:
-    """At most `count` bytes from the start of a regular file."""
+def read_head(uri: str, count: int, size: int = 0) -> bytes:
+    """At most `count` bytes from the start of a regular file. `size` is the file's, if a listing gave it."""
     if is_local(uri):
         size = describe(uri).size
         with open(absolute(uri), "rb") as file:
             return file.read(min(count, size))
     if scheme(uri) != "s3":
-        count = min(count, describe(uri).size)
+        count = size = min(count, describe(uri).size)
 
     def read(store: Any, path: str) -> bytes:
         try:
-            return store.cat_file(path, start=0, end=count) if count else b""
+            data = store.cat_file(path, start=0, end=count) if count else b""
         except OSError as error:
-            if _status(error) == 416:  # an empty object has no range
-                return b""
-            raise
+            if _status(error) != 416:  # an empty object has no range
+                raise
+            data = b""
+        _check_arrived(len(data), min(count, size))
+        return data
 
     return _call(uri, read)
 
@@ -180,12 +183,18 @@ def describe(uri: str) -> Entry:
 
 
 def walk(uri: str, wanted: Callable[[str], bool], depth: int | None = None) -> dict[str, Entry]:
-    """Files under a folder, by relative path. `wanted` sees each path, and locally each folder's too."""
+    """Files under a folder, by relative path. `wanted` sees each path, and each folder's that is listed apart."""
     if is_local(uri):
         return dict(_walk_local(absolute(uri), "", wanted, depth, frozenset()))
     folder = _open_store(uri)[1].rstrip("/") + "/"
+
+    def find(store: Any, path: str) -> dict[str, dict[str, Any]]:
+        if depth is None and scheme(uri) in _PACKAGES:  # these list a whole tree in one stream
+            return store.find(path, detail=True)
+        return _find(store, path, lambda inner: wanted(inner[len(folder) :].rstrip("/")), depth)
+
     try:
-        listed = _call(uri, lambda store, path: _find(store, path, depth))
+        listed = _call(uri, find)
     except FileNotFoundError:
         return {}
     named = ((path[len(folder) :], info) for path, info in listed.items() if path.startswith(folder))
@@ -258,7 +267,10 @@ class _RetryingReader(io.RawIOBase):
 
         def read() -> bytes:
             self._file.seek(start)
-            return self._file.read(count)
+            data = self._file.read(count)
+            size = getattr(self._file, "size", None) or 0
+            _check_arrived(start + len(data), size if count < 0 else min(size, start + count))
+            return data
 
         return _retry(self._uri, read)
 
@@ -267,11 +279,21 @@ def _download(store: Any, path: str) -> BinaryIO:
     """Web servers need not serve ranges."""
     with contextlib.ExitStack() as cleanup:
         copy = cleanup.enter_context(tempfile.TemporaryFile())
-        with store.open(path, "rb", block_size=0) as source:
+        size = store.info(path)["size"]
+        with store.open(path, "rb", block_size=0, size=size) as source:
             shutil.copyfileobj(source, copy, 1 << 20)
+        if size is None and not copy.tell():
+            raise ConnectionError("the download is empty, and the server does not say that the file is")
+        _check_arrived(copy.tell(), size or 0)
         copy.seek(0)
         cleanup.pop_all()
     return cast(BinaryIO, copy)
+
+
+def _check_arrived(arrived: int, expected: int) -> None:
+    """A connection that closes early looks like the end of the file."""
+    if arrived < expected:
+        raise ConnectionError(f"the download ended after {arrived:,} of {expected:,} bytes")
 
 
 def _open_store(uri: str) -> tuple[Any, str]:
@@ -321,9 +343,13 @@ def _retry(uri: str, action: Callable[[], T]) -> T:
     while True:
         try:
             return action()
-        except (FileNotFoundError, FileExistsError, IsADirectoryError) as error:
-            raise type(error)(redact(uri)) from None
-        except Exception as error:
+        except Exception as caught:
+            error = caught
+            # fsspec calls a URL missing whatever went wrong with it.
+            if is_web(uri) and isinstance(error, FileNotFoundError) and _status(error) not in (404, 410):
+                error = cast(Exception, error.__cause__ or error)
+            if isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError):
+                raise type(error)(redact(uri)) from None
             if attempt == ATTEMPTS or not _is_passing(error):
                 failure = StorageError(f"{redact(uri)}: {redact(str(error)) or type(error).__name__}")
                 failure.passing = _is_passing(error)
@@ -361,17 +387,15 @@ def _entry(uri: str, info: dict[str, Any]) -> Entry:
     return Entry(uri, size, f"{size}-{mark}")
 
 
-def _find(store: Any, path: str, depth: int | None) -> dict[str, dict[str, Any]]:
-    """Given a depth, fsspec's own `find` takes a folder that it fails to list for an empty one."""
-    if depth is None:
-        return store.find(path, detail=True)
+def _find(store: Any, path: str, wanted: Callable[[str], bool], depth: int | None) -> dict[str, dict[str, Any]]:
+    """fsspec's own `find`, where it goes folder by folder, takes one that it fails to list for an empty one."""
     found = {}
     for info in store.ls(path, detail=True):
         if info["type"] != "directory":
             found[info["name"]] = info
-        elif depth > 1 and info["name"].rstrip("/") != path.rstrip("/"):
+        elif info["name"].rstrip("/") != path.rstrip("/") and wanted(info["name"]) and depth != 1:
             with contextlib.suppress(FileNotFoundError):
-                found |= _find(store, info["name"], depth - 1)
+                found |= _find(store, info["name"], wanted, depth and depth - 1)
     return found
 
 
@@ -389,7 +413,7 @@ def _walk_local(
             try:
                 yield name, describe(entry.path)
             except OSError:  # a dead link is reported by whoever reads it
-                yield name, Entry(entry.path, 0, "missing")
+                yield name, Entry(entry.path, 0, MISSING)
         elif depth is None or depth > 1:
             yield from _walk_local(entry.path, name + "/", wanted, depth and depth - 1, above | {real})
 

@@ -22,9 +22,13 @@ FORMATS = {
     "json": ("jsonl", "JsonReader", ("json",)),
     "csv": ("delimited", "DelimitedReader", ("csv",)),
     "tsv": ("delimited", "TabReader", ("tsv", "tab")),
+    "arrow": ("arrow", "ArrowReader", ("arrow", "arrows", "feather", "ipc")),
+    "lance": ("lakes.lance", "LanceReader", ()),
+    "zip": ("zipped", "ZipReader", ("zip",)),
     "folder": ("folder", "FolderReader", ()),
     "list": ("linewise", "ListReader", ()),
 }
+LAKES = ("delta", "iceberg", "lance")  # folders whose log says which of their files, and which rows, are the table
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 
 

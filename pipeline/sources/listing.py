@@ -1,36 +1,37 @@
 """From `input.uri` to files: one file, a folder, a glob, a brace pattern, or a file that lists files."""
 
+import contextlib
 import fnmatch
 import functools
 import os
-import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pipeline import storage
-from pipeline.errors import ConfigError
-from pipeline.media.sniff import kind_of_name
-from pipeline.sources.ahead import map_ahead
+from pipeline.errors import ConfigError, MmpipeError
+from pipeline.sources.ahead import THREADS, map_ahead
 from pipeline.sources.base import parent
 from pipeline.sources.config import InputConfig
+from pipeline.sources.filenames import composed, is_media, is_visible
 from pipeline.sources.formats import format_of_name, suffix_of
-from pipeline.sources.text import BLANK, open_lines
-from pipeline.storage import Entry
+from pipeline.sources.patterns import Patterns, expand_braces, is_glob, lineage, split_pattern
+from pipeline.sources.text import BLANK, open_lines, printable
+from pipeline.storage import MISSING, Entry
 
-MISSING = "missing"  # the version of a file that was named but cannot be found
 LIST_SUFFIXES = ("txt", "list", "lst", "manifest")
-
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_MAX_EXPANSION = 1_000_000
+MOST_MISSING = 1000  # named files, if they also outnumber those that were found
 
 
 @dataclass
 class Listing:
     root: str
-    exclude: Sequence[str]
+    exclude: Sequence[str] = ()
     files: dict[str, Entry] = field(default_factory=dict)  # by path under the root
     nearby: dict[str, Entry] = field(default_factory=dict)  # all that was seen, for sidecars
+    hidden: set[str] = field(default_factory=set)  # the topmost names that were passed over as hidden
+    others_output: list[str] = field(default_factory=list)  # files that matched, but that another job wrote
+    matches: Callable[[str], bool] = lambda name: True  # whether input.uri takes in this path
     whole_folder: bool = False
     named: bool = False  # the user gave each file's name, so none may be passed over
 
@@ -38,88 +39,118 @@ class Listing:
         """A pattern may match the path, a folder above it, or any one name in it."""
         if not self.exclude:
             return False
-        parts = name.split("/")
-        paths = ["/".join(parts[: at + 1]) for at in range(len(parts))]
-        return any(
-            candidate == pattern or fnmatch.fnmatchcase(candidate, pattern)
-            for pattern in self._patterns
-            for candidate in (*paths, *parts, storage.join(self.root, name))
-        )
+        return any(map(self._excluded.matches, (*lineage(name), *name.split("/"), storage.join(self.root, name))))
+
+    def find(self, name: str) -> str | None:
+        """The nearby file of this name, in whichever Unicode normal form it is stored."""
+        if name in self.nearby:
+            return name
+        return None if name.isascii() else self._by_composed_name.get(composed(name))
 
     @functools.cached_property
-    def _patterns(self) -> list[str]:
+    def _by_composed_name(self) -> dict[str, str]:
+        return {composed(name): name for name in self.nearby if not name.isascii()}
+
+    @functools.cached_property
+    def _excluded(self) -> Patterns:
         patterns = [each.removeprefix("./").rstrip("/") for text in self.exclude for each in expand_braces(text)]
         inside = [storage.absolute(pattern) for pattern in patterns if "/" in pattern]
-        return [*patterns, *inside, *(pattern[3:] for pattern in patterns if pattern.startswith("**/"))]
+        anywhere = [pattern[3:] for pattern in patterns if pattern.startswith("**/")]
+        return Patterns([*patterns, *inside, *anywhere], fnmatch.translate, "input.exclude")
 
 
 def list_input(config: InputConfig, skip: Sequence[str]) -> Listing:
     uri = storage.absolute(config.uri)
-    root, pattern = _split_pattern(uri)
+    root, pattern = split_pattern(uri)
     if not pattern or (storage.is_local(uri) and os.path.lexists(uri)):
         try:
             return _list_file(storage.describe(uri), config)
         except (IsADirectoryError, FileNotFoundError, NotADirectoryError):
             root, pattern = uri, ""
-    listing = Listing(root, config.exclude, whole_folder=not pattern)
-    patterns = list(expand_braces(pattern))
-    if pattern and not any(_is_glob(each, root) for each in patterns):
-        _add_named(listing, [storage.join(root, each) for each in patterns])
-        if any(entry.version != MISSING for entry in listing.files.values()):
-            return listing
+    too_few = None
+    if pattern and not is_glob(pattern, root):
         listing = Listing(root, config.exclude)
-    if storage.is_web(root):
-        return listing
-
-    skipped = [name for each in skip if (name := _under(root, each)) is not None]
-    if "" in skipped and (not pattern or any(fnmatch.fnmatch("a.parquet", each) for each in patterns)):
-        raise ConfigError("The output would be read as input by the next run: give it a folder of its own.")
-
-    def wanted(name: str) -> bool:
-        return not any(name == each or name.startswith(each + "/") for each in skipped) and _is_visible(name)
-
-    if not pattern:
-        listing.nearby = storage.walk(root, wanted)
-        matched = list(listing.nearby)
-    else:
-        depth = None if "**" in pattern else max(each.count("/") for each in patterns) + 1
-        listing.nearby = storage.walk(root, wanted, depth)
-        if not (matched := _match(patterns, listing.nearby)):  # it may name folders
-            listing.nearby = storage.walk(root, wanted)
-            matched = _match([f"{each}/**" for each in patterns], listing.nearby)
-    listing.nearby = {name: entry for name, entry in listing.nearby.items() if not listing.is_excluded(name)}
-    listing.files = {name: listing.nearby[name] for name in sorted(matched) if name in listing.nearby}
+        too_few = _add_named(listing, (storage.join(root, each) for each in expand_braces(pattern)))
+        if any(entry.version != MISSING for entry in listing.files.values()):
+            if too_few:
+                raise too_few
+            return listing
+    listing = Listing(root, config.exclude, whole_folder=not pattern)
+    named = set() if storage.is_web(root) else _add_walked(listing, pattern, skip)
+    if too_few and (not listing.files or named & listing.files.keys()):  # or else the braces name folders
+        raise too_few
+    _drop_outputs(listing, named)
     return listing
 
 
-def expand_braces(pattern: str) -> Iterator[str]:
-    """`{000..002}` and `{a,b}`, as a shell expands them."""
-    patterns = [pattern]
-    while any(_BRACES.search(each) for each in patterns):
-        expanded: list[str] = []
-        for each in patterns:
-            if (match := _BRACES.search(each)) is None:
-                expanded.append(each)
-                continue
-            first, last, listed = match.groups()
-            step = 1 if listed or int(first) <= int(last) else -1
-            choices = listed.split(",") if listed else range(int(first), int(last) + step, step)
-            if choices[_MAX_EXPANSION - len(expanded) :]:
-                raise ConfigError(f"The braces in {storage.redact(pattern)} make over a million names.")
-            width = 0 if listed else max(len(end) if end.startswith("0") else 0 for end in (first, last))
-            expanded += [each[: match.start()] + str(item).zfill(width) + each[match.end() :] for item in choices]
-        patterns = expanded
-    return iter(dict.fromkeys(patterns))
+def _add_walked(listing: Listing, pattern: str, skip: Sequence[str]) -> set[str]:
+    """List what the pattern matches under the root, and return the patterns that its braces make."""
+    from fsspec.utils import glob_translate
+
+    patterns = Patterns(expand_braces(pattern), glob_translate, "input.uri")
+    skipped = [name for each in skip if (name := _under(listing.root, each)) is not None]
+    if "" in skipped and (not pattern or patterns.matches("a.parquet")):
+        raise ConfigError("The output would be read as input by the next run: give it a folder of its own.")
+    depth = None if not pattern or "**" in pattern else max(each.count("/") for each in patterns.texts) + 1
+    seen_a_match = False
+
+    def wanted(name: str) -> bool:
+        nonlocal seen_a_match
+        if any(name == each or name.startswith(each + "/") for each in skipped) or listing.is_excluded(name):
+            return False
+        if not is_visible(name):
+            listing.hidden.add(next(path for path in lineage(name) if not is_visible(path)))
+            return False
+        seen_a_match = seen_a_match or not depth or patterns.matches(name)
+        return True
+
+    def leads_to_a_match(name: str) -> bool:
+        return depth is None or name.count("/") + 1 < depth or patterns.covers(name)
+
+    listing.nearby = storage.walk(listing.root, wanted, depth)
+    if pattern:
+        listing.matches = patterns.matches
+        if seen_a_match and not any(map(patterns.matches, listing.nearby)):  # it names folders
+            listing.matches = patterns.covers
+            if depth:
+                listing.nearby |= storage.walk(listing.root, lambda name: leads_to_a_match(name) and wanted(name))
+    for name, entry in listing.nearby.items():
+        # A dead link that is named like a picture or a shard is reported by whoever reads it.
+        is_dead = entry.version == MISSING and not os.path.exists(entry.uri)
+        if is_dead and leads_to_a_match(name) and not (is_media(name) or format_of_name(name) or name.endswith(".txt")):
+            raise MmpipeError(
+                f"{printable(entry.uri)} cannot be listed: it is a dead link, or lies in a closed folder. "
+                "Restore it, or leave it out with input.exclude."
+            )
+    listing.files = {name: listing.nearby[name] for name in sorted(listing.nearby) if listing.matches(name)}
+    return patterns.texts
+
+
+def _drop_outputs(listing: Listing, named: set[str]) -> None:
+    """Leave out the outputs and shared state of other jobs, unless input.uri spells out their names."""
+    states = [name for name in listing.hidden if name.endswith("/_state")]
+    folders = {parent(name) for name in states if "format.json" in storage.list_names(storage.join(listing.root, name))}
+    shared = {parent(name) for name in listing.nearby if name.endswith("/format.json")}
+    folders |= {name for name in shared if _is_shared_state(storage.join(listing.root, name))}
+    inside = tuple(f"{name}/" for name in folders if not any(f"{text}/".startswith(f"{name}/") for text in named))
+    if inside:
+        listing.others_output = [name for name in listing.files if name.startswith(inside)]
+        listing.files = {name: entry for name, entry in listing.files.items() if not name.startswith(inside)}
+        listing.nearby = {name: entry for name, entry in listing.nearby.items() if not name.startswith(inside)}
+
+
+def _is_shared_state(folder: str) -> bool:
+    return any(re.fullmatch(r"[0-9a-f]{32}\.json", name) for name in storage.list_names(f"{folder}/outputs"))
 
 
 def _list_file(entry: Entry, config: InputConfig) -> Listing:
     root, _, name = _without_query(entry.uri).rpartition("/")
     listing = Listing(root or "/", config.exclude, named=True)
     listed = _read_list(entry.uri, listing.root, config) if suffix_of(name) in LIST_SUFFIXES else None
-    if listed is not None:
-        _add_named(listing, listed)
-    elif not listing.is_excluded(name):
-        listing.files[name] = entry
+    if listed is None:
+        listing.files = {} if listing.is_excluded(name) else {name: entry}
+    elif too_few := _add_named(listing, (storage.absolute(uri) for line in listed for uri in expand_braces(line))):
+        raise too_few
     return listing
 
 
@@ -134,56 +165,59 @@ def _read_list(uri: str, root: str, config: InputConfig) -> list[str] | None:
             if not uris and (re.search(r'[\t"]', name) or not format_of_name(_without_query(name))):
                 return None
             relative = storage.is_local(name) and not name.startswith(("/", "~", "file:"))
-            name = storage.join(root, name.removeprefix("./")) if relative else name
-            uris += map(storage.absolute, expand_braces(name))
+            uris.append(storage.join(root, name.removeprefix("./")) if relative else name)
     return uris
 
 
-def _add_named(listing: Listing, uris: list[str]) -> None:
-    def look(uri: str) -> Entry:
-        try:
-            return storage.describe(uri)
-        except OSError:
-            return Entry(uri, 0, MISSING)
+def look_up(uri: str) -> tuple[Entry, OSError | None]:
+    """A file that cannot be found is still listed, so that it fails by name when it is read."""
+    try:
+        return storage.describe(uri), None
+    except OSError as error:
+        return Entry(uri, 0, MISSING), error
+
+
+def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
+    """Look each file up. If too many are missing, stop and return the refusal."""
+
+    def name_each() -> Iterator[tuple[str, str]]:
+        seen, taken = set(), set()
+        for uri in uris:
+            if uri not in seen:
+                name = _without_query(uri).removeprefix(listing.root.rstrip("/") + "/")
+                name = name.partition("://")[2] or name
+                name = f"{len(seen)}/{name}" if name in taken else name  # URLs may differ only in their query
+                seen.add(uri)
+                taken.add(name)
+                if not listing.is_excluded(name):
+                    yield name, uri
 
     listing.named = True
-    names: dict[str, str] = {}
-    for at, uri in enumerate(dict.fromkeys(uris)):
-        address = _without_query(uri)
-        name = address.removeprefix(listing.root.rstrip("/") + "/")
-        name = name.partition("://")[2] or name
-        names[f"{at}/{name}" if name in names else name] = uri  # URLs may differ only in their query
-    names = {name: uri for name, uri in names.items() if not listing.is_excluded(name)}
-    entries = map_ahead(look, names.values(), lambda uri: not storage.is_local(uri))
-    listing.files = dict(zip(names, entries, strict=True))
+    missing: list[str] = []
+    outages: list[OSError] = []
+    looked = map_ahead(
+        lambda each: (each[0], *look_up(each[1])), name_each(), lambda each: not storage.is_local(each[1])
+    )
+    with contextlib.closing(looked):
+        for name, entry, error in looked:
+            listing.files[name] = entry
+            if error:
+                missing.append(name)
+                outages += [error] if getattr(error, "passing", False) else []
+            if len(outages) == len(listing.files) == THREADS:
+                break
+            if len(missing) > max(MOST_MISSING, len(listing.files) // 2):
+                return ConfigError(
+                    f"Over {MOST_MISSING:,} of the files that input.uri names do not exist, starting with "
+                    f"{printable(missing[0])}: check the names, or use a glob."
+                )
+    if outages and len(missing) == len(listing.files):
+        raise outages[0]
+    return None
 
 
 def _without_query(uri: str) -> str:
     return storage.redact(uri.partition("?")[0]) if storage.is_web(uri) else uri
-
-
-def _is_glob(text: str, root: str) -> bool:
-    return not storage.is_web(root) and bool(re.search(r"[*?\[]", text))
-
-
-def _split_pattern(uri: str) -> tuple[str, str]:
-    """The folder before the first pattern, and the rest."""
-    parts = uri.split("/")
-    for at in range(1 if storage.is_local(uri) else 3, len(parts)):
-        literal = storage.is_local(uri) and os.path.lexists("/".join(parts[: at + 1]))
-        if not literal and (_is_glob(parts[at], uri) or "{" in parts[at]):
-            return "/".join(parts[:at]) or "/", "/".join(parts[at:])
-    return parent(uri), ""
-
-
-def _match(patterns: list[str], names: dict[str, Entry]) -> list[str]:
-    from fsspec.utils import glob_translate
-
-    try:
-        matcher = re.compile("|".join(map(glob_translate, patterns)))
-    except (ValueError, re.error) as error:
-        raise ConfigError(f"input.uri is not a valid pattern ({error}).") from None
-    return [name for name in names if matcher.match(name) or name in patterns]
 
 
 def _under(root: str, uri: str) -> str | None:
@@ -191,12 +225,3 @@ def _under(root: str, uri: str) -> str | None:
     if storage.is_local(uri) and storage.is_local(root):
         uri, root = os.path.realpath(uri), os.path.realpath(root)
     return uri[len(root) :].strip("/") if (uri + "/").startswith(root.rstrip("/") + "/") else None
-
-
-def _is_visible(name: str) -> bool:
-    """Cameras name photos `_DSC0001.jpg`, and a partition's name may start with an underscore too."""
-    *folders, last = name.split("/")
-    if any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in folders) or last[:1] == ".":
-        return False
-    beside_media = posixpath.splitext(last)[1] in (".txt", ".caption")
-    return last[:1] != "_" or "=" in last or beside_media or kind_of_name(last) is not None

@@ -2,10 +2,12 @@
 
 import functools
 import posixpath
+import re
 import tarfile
 import tempfile
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, cast
 
@@ -13,6 +15,7 @@ from pipeline import storage
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import READ_FAULTS, Blob, Damage, Reader, Record, is_damage
+from pipeline.sources.filenames import composed, count_suffixes, is_clutter, is_media, unread_media
 from pipeline.sources.names import natural_order
 from pipeline.sources.sidecars import TEXT_SUFFIXES, add_sidecar
 from pipeline.sources.text import decompress, printable
@@ -26,6 +29,7 @@ class _Sample:
     key: str
     start: int
     members: dict[str, tuple[int, int]] = field(default_factory=dict)  # suffix to offset and size
+    dotted: dict[str, str] = field(default_factory=dict)  # the paths of members whose suffix has a dot in it
     scattered: bool = False
     doubtful: bool = False  # lies beside damage
     cut: bool = False
@@ -73,10 +77,10 @@ class TarReader(Reader):
                 if not member.isreg() or not (parts := _split_name(member.name)):
                     continue
                 sample = sample or _Sample(parts[0], place)
-                if parts[0] != sample.key or parts[1] in sample.members:
+                if composed(parts[0]) != composed(sample.key) or parts[1] in sample.members:
                     break
                 sample.members[parts[1]] = (member.offset_data, member.size)
-                if kind_of_name(parts[1]) or parts[1] in (self.config.media or ()):
+                if self._is_media(parts[1]):
                     contents[member.offset_data] = _read_at(file, member.offset_data, member.size)
             if sample:
                 yield self._record(0, sample, file, threading.Lock(), contents)
@@ -96,12 +100,26 @@ class TarReader(Reader):
                 if not is_damage(error):
                     raise
                 fault = f"it cannot be decompressed to its end ({error})"
-        samples, damaged = _gather(file)
+        samples, damaged, strays = _gather(file)
+        samples = _part_at_last_dots(samples, self.config.media or (), file.seek(0, 2))
+        unused = (f"_.{suffix}" for sample in samples for suffix in sample.members if self._is_unused(suffix))
+        self.skipped = count_suffixes([*strays, *unused])
         if damaged:
             lost = _mark_partial(samples)
             fault = "it is cut short or has a broken header" if samples else "it is not a tar file"
             fault += f"; {lost} partial sample(s) were left out" if lost else ""
         return file, samples, fault
+
+    def _is_media(self, suffix: str) -> bool:
+        return bool(kind_of_name(suffix)) or suffix in (self.config.media or ())
+
+    def _is_unused(self, suffix: str) -> bool:
+        """Whether a member is neither read nor named in an error."""
+        if suffix.rpartition(".")[2] in TEXT_SUFFIXES:
+            return False
+        if self.config.media is not None:
+            return suffix not in self.config.media
+        return not (kind_of_name(suffix) or unread_media(f"_.{suffix}"))
 
     def _record(
         self, row: int, sample: _Sample, file: BinaryIO, lock: Any, contents: dict[int, bytes] | None = None
@@ -118,13 +136,15 @@ class TarReader(Reader):
         for suffix in sorted(sample.members, key=natural_order):
             offset, size = sample.members[suffix]
             blob = Blob(f"{key}.{suffix}", size, functools.partial(read, offset, size))
-            if kind_of_name(suffix) or suffix in (self.config.media or ()):
+            if self._is_media(suffix):
                 blobs[suffix] = blob
             elif suffix.rpartition(".")[2] in TEXT_SUFFIXES:
                 try:
                     add_sidecar(values, suffix, blob, self.config)
                 except RowError as failure:
                     error = failure
+            elif self.config.media is None and (unread := unread_media(blob.name)):
+                error = RowError(unread.code, f"{unread}; to ask without it, name the other members in input.media")
         values = values | {name: value for name, value in self.partitions.items() if name not in values}
         return Record(self.source, row, sample.place, values, f"sample {key}", error, blobs)
 
@@ -135,9 +155,10 @@ def _read_at(file: BinaryIO, offset: int, size: int) -> bytes:
 
 
 def _split_name(path: str) -> tuple[str, str] | None:
-    folder, name = posixpath.split(posixpath.normpath(path))
+    path = posixpath.normpath(path)
+    folder, name = posixpath.split(path)
     stem, _, suffix = name.partition(".")
-    if not stem or not suffix or "__MACOSX" in folder or name.lower() == "thumbs.db":
+    if not stem or not suffix or is_clutter(path):
         return None
     return posixpath.join(folder, stem), printable(suffix.lower())
 
@@ -168,7 +189,9 @@ def _walk(file: BinaryIO, offset: int) -> Iterator[tarfile.TarInfo | None]:
         yield None
 
 
-def _gather(file: BinaryIO) -> tuple[list[_Sample], bool]:
+def _gather(file: BinaryIO) -> tuple[list[_Sample], bool, list[str]]:
+    """The samples, whether the archive is damaged, and the names of the members that are in no sample."""
+    strays = []
     length = file.seek(0, 2)
     samples: list[_Sample] = []
     by_key: dict[str, _Sample] = {}
@@ -190,17 +213,46 @@ def _gather(file: BinaryIO) -> tuple[list[_Sample], bool]:
         else:
             continue
         if not (parts := _split_name(name)):
+            strays.append(name)
             continue
-        sample = by_key.get(parts[0])
+        sample = by_key.get(composed(parts[0]))
         if sample is None or parts[1] in sample.members:
-            sample = last = by_key[parts[0]] = _Sample(parts[0], member.offset)
+            sample = last = by_key[composed(parts[0])] = _Sample(parts[0], member.offset)
             samples.append(sample)
         sample.members[parts[1]] = stored[name]
+        if "." in parts[1]:
+            sample.dotted[parts[1]] = name
         sample.scattered |= sample is not last or after_damage or not member.isreg()
         sample.doubtful |= after_damage
         sample.cut |= sum(stored[name]) > length
         last, after_damage = sample, False
-    return samples, damaged
+    return samples, damaged, strays
+
+
+def _part_at_last_dots(samples: list[_Sample], named: Collection[str], length: int) -> list[_Sample]:
+    """`Screen at 09.15.02.png` is a name with dots in it, not the member `15.02.png` of a sample."""
+    suspects = [
+        each for each in samples if len(each.dotted) == len(each.members) and each.dotted.keys().isdisjoint(named)
+    ]
+    shapes = Counter(frozenset(sample.members) for sample in suspects)
+    parted: dict[int, list[_Sample]] = {}
+    for sample in suspects:
+        parts: dict[str, _Sample] = {}
+        for suffix, path in sample.dotted.items():
+            key = posixpath.splitext(path)[0]
+            key = posixpath.splitext(key)[0] if is_media(key) else key  # as in a.jpg.json
+            if (part := parts.get(composed(key))) is None:
+                start = sample.members[suffix][0] + 2  # no header lies there, so no other sample has the place
+                part = parts[composed(key)] = _Sample(key, start, scattered=True, doubtful=sample.doubtful)
+            part.members[printable(path[len(key) + 1 :].lower())] = sample.members[suffix]
+            part.cut |= sum(sample.members[suffix]) > length
+        middles = [part.key[len(sample.key) + 1 :] for part in parts.values()]
+        has_spaces = any(" " in posixpath.basename(part.key) for part in parts.values())
+        stand_alone = all(len(part.members) > 1 for part in parts.values()) or all("." in each for each in middles)
+        numbered = all(re.search(r"\d", each) for each in middles)
+        if shapes[frozenset(sample.members)] == 1 and (has_spaces or (numbered and stand_alone)):
+            parted[id(sample)] = list(parts.values())
+    return [part for sample in samples for part in parted.get(id(sample), [sample])]
 
 
 def _mark_partial(samples: list[_Sample]) -> int:

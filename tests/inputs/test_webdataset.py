@@ -108,3 +108,48 @@ def test_bad_members_are_error_rows(tmp_path):
     read = Read(write(tmp_path / "s.tar", tar(members)), {"media.max_bytes": 5000})
     assert read.codes == ["undecodable", "bad_row", "too_large", None]
     assert read.errors[0].startswith("s.tar sample a: a.jpg: it is a web page")
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["Screen at 09.15.02", "Screen at 09.15.40", "Screen at 10.48.11"],
+        ["2026.01.05", "2026.01.06", "2026.02.01"],
+        ["Mr. Smith", "Mr. Jones", "plain"],
+        ["a_jpg.rf.0A1", "a_jpg.rf.7c3", "b_jpg.rf.9e5"],
+    ],
+)
+@pytest.mark.parametrize("captions", [False, True])
+def test_names_with_dots_in_them_are_not_merged(tmp_path, stems, captions):
+    members = [(f"{stem}.png", png(at)) for at, stem in enumerate(stems)]
+    members += [(f"{stem}.txt", stem) for stem in stems if captions]
+    read = Read(write(tmp_path / "a.tar", tar(members)))
+    assert read.columns == [{"key": stem} | ({"txt": stem} if captions else {}) for stem in stems]
+    assert read.fetch() == [[png(at)] for at in range(3)]
+    assert read.fetch(slice(1, 2)) == [[png(1)]]
+
+
+@pytest.mark.parametrize(
+    ("suffixes", "count"),
+    [("0.png 0.txt 1.png 1.txt", 2), ("left.png left.txt right.png right.txt", 1), ("cam.0.png cam.1.png txt", 1)],
+)
+def test_a_samples_views_stay_together(tmp_path, suffixes, count):
+    members = [(f"{at}.{end}", png(at) if "png" in end else "Hi") for at in range(count) for end in suffixes.split()]
+    assert Read(write(tmp_path / "a.tar", tar(members))).keys == [[key(at)] * 2 for at in range(count)]
+
+
+def test_members_in_no_row_are_counted_and_clutter_is_not_read(tmp_path):
+    others = ["0.npy", "1.npy", "LICENSE", "@eaDir/0.png/thumb.png", "./.cache/0.png", "#recycle/2.png", "._0.png"]
+    read = Read(write(tmp_path / "a.tar", tar([*samples(2), *((name, png(9)) for name in others)])))
+    assert read.fetch() == [[png(0)], [png(1)]]
+    assert read.scans[0].skipped == {".npy": 2, "": 1, ".png": 3}
+
+
+def test_a_member_that_looks_like_media_is_never_passed_over(tmp_path):
+    path = write(tmp_path / "a.tar", tar([*samples(2), ("1.mp4", "clip"), ("2.pdf", "%PDF"), ("2.txt", "Hi")]))
+    read = Read(path)
+    assert read.codes == [None, "unsupported_media", "unsupported_media"]
+    assert "1.mp4 is a video" in read.errors[0]
+    assert "2.pdf is a document" in read.errors[1]
+    chosen = Read(path, media="png")
+    assert (chosen.keys[:2], chosen.scans[0].skipped) == ([[key(0)], [key(1)]], {".mp4": 1, ".pdf": 1})

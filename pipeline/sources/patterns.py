@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from pipeline import storage
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, require
 from pipeline.sources.base import parent
 
 MOST_NAMES = 1_000_000
@@ -19,10 +19,13 @@ class Patterns:
     """Names and globs, of which a path may match any. `translate` turns a glob into a regular expression."""
 
     def __init__(self, patterns: Iterable[str], translate: Callable[[str], str], setting: str) -> None:
-        self.texts = set(patterns)
-        globs = list(filter(_WILDCARD.search, self.texts))
-        if len(globs) > MOST_GLOBS:
-            raise ConfigError(f"The braces in {setting} make over {MOST_GLOBS:,} globs: use a wildcard in their place.")
+        self.texts: set[str] = set()
+        globs: list[str] = []
+        for pattern in patterns:
+            self.texts.add(pattern)
+            if _WILDCARD.search(pattern):
+                globs.append(pattern)
+                require(len(globs) <= MOST_GLOBS, f"The braces in {setting} make over {MOST_GLOBS:,} globs: use fewer.")
         try:
             # One expression for all of them would take gigabytes to compile.
             groups = (globs[at : at + 500] for at in range(0, len(globs), 500))

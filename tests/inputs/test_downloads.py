@@ -10,7 +10,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from pipeline import storage
 from pipeline.errors import MmpipeError, ShardError
-from pipeline.sources import discover
+from pipeline.sources import discover, listing
 from tests.inputs.helpers import Read, jsonl, key, make_job, png
 
 ROWS = jsonl({"prompt": f"row {at:02d}"} for at in range(20)).encode()
@@ -62,7 +62,8 @@ def test_a_short_download_fails_its_shard(site, sent, tells_size):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "{000000..999998}.jsonl"])
 @pytest.mark.parametrize(("status", "exit_status", "message"), [(503, 1, "503"), (404, 2, "no file|not exist")])
-def test_a_server_that_is_down_is_not_a_missing_file(site, name, status, exit_status, message):
+def test_a_server_that_is_down_is_not_a_missing_file(site, monkeypatch, name, status, exit_status, message):
+    monkeypatch.setattr(listing, "MOST_MISSING", 20)
     site.status = status
     with pytest.raises(MmpipeError, match=message) as caught:
         discover(make_job(f"{site.url}/{name}").input)

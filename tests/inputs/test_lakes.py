@@ -252,15 +252,18 @@ def test_iceberg_columns_that_were_renamed_dropped_or_added_again(tmp_path):
     first = rows(1, note=["old"], shot=[{"iso": 100, "lens": "wide"}], day=["Monday"])
     table = iceberg(tmp_path, first.schema)
     table.append(first)
-    table.add_files([str(write(tmp_path / "data/imported.parquet", parquet(first)))])
+    table.add_files([str(write(tmp_path / "data/imported.parquet", parquet(rows(3, shot=[{"iso": 9}]))))])
     table.update_spec().add_identity("day").commit()
     table.update_schema().rename_column("shot.iso", "speed").delete_column("shot.lens").delete_column("note").commit()
     table.update_schema().union_by_name(pa.schema({"note": pa.string()})).commit()
     table.append(rows(2, shot=[{"speed": 200}], day=["Friday"], note=["new"]))
     expected = table.scan().to_arrow().drop_columns("image").sort_by("id").to_pylist()
-    assert sorted(({"note": None} | row for row in Read(tmp_path).columns), key=lambda row: row["id"]) == expected
-    assert [(row["note"], row["shot"]["speed"]) for row in expected] == [(None, 100), (None, 100), ("new", 200)]
-    assert live(tmp_path) == [1, 1, 2]
+    assert (
+        sorted(({"note": None, "day": None} | row for row in Read(tmp_path).columns), key=lambda row: row["id"])
+        == expected
+    )
+    assert [(row["note"], row["shot"]["speed"]) for row in expected] == [(None, 100), ("new", 200), (None, 9)]
+    assert live(tmp_path) == [1, 2, 3]
 
 
 def test_which_iceberg_metadata_is_current(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import unicodedata
@@ -217,13 +216,10 @@ def test_braces_may_name_a_few_folders_among_many_that_are_absent(tmp_path, monk
     ids=range(6),
 )
 def test_huge_patterns_are_refused_within_a_cap_on_memory_and_time(tmp_path, pattern, message):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-        resource.setrlimit(resource.RLIMIT_DATA, (600 << 20, 600 << 20))
-
     write(tmp_path / "part-000000.parquet", parquet({"image": [png(0)]}))
-    command = [sys.executable, "-m", "pipeline", "peek", "--input", f"{tmp_path}/{pattern}"]
+    capped = ["bash", "-c", 'ulimit -t 20 -d 600000 && exec "$@"', "-"]
+    command = [*capped, sys.executable, "-m", "pipeline", "peek", "--input", f"{tmp_path}/{pattern}"]
     # Each thread's stack counts as memory.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    result = subprocess.run(command, preexec_fn=cap, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr[-500:]

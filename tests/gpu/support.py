@@ -11,10 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.photos import jpeg
+from pipeline.engines.agreement import TOLERANCES
 from tests.support.checkpoints import write_checkpoint
 
 ON_CPU = bool(os.getenv("MMPIPE_TEST_ON_CPU"))
 MARKS = [pytest.mark.gpu, pytest.mark.timeout(480)]  # the first engine on a machine compiles Triton kernels
+LIMIT = TOLERANCES["bfloat16"]
 CHOICES = ["yes", "no", "cat", "dog", "the", "this", "photo", "image"]  # one token each
 
 
@@ -60,11 +62,11 @@ def ratings(rows, task):
     return np.log([[share for _, share in row[f"{task}_info"]["probabilities"]] for row in rows])
 
 
-def assert_rows_match(ours, reference, limit):
+def assert_rows_match(ours, reference):
     """Each row is within the limit of its own reference. As a control, most are not within it of a neighbour's."""
     own, other = (
         np.abs(ours - rows).reshape(len(ours), -1).max(1) for rows in (reference, np.roll(reference, 1, axis=0))
     )
     said = f"own: {np.sort(own)[::-1][:12].round(3)}; a neighbour's: {np.median(other):.3f} in the middle"
     print(said)
-    assert own.max() < limit < np.median(other), said
+    assert own.max() < LIMIT < np.median(other), said

@@ -6,7 +6,7 @@ import numpy as np
 
 import pipeline
 from tests.engines.support import engine_processes
-from tests.gpu.support import CHOICES, MARKS, assert_rows_match, on_transformers, ratings, small_job
+from tests.gpu.support import CHOICES, LIMIT, MARKS, assert_rows_match, on_transformers, ratings, small_job
 from tests.support.checkpoints import write_adapter
 
 pytestmark = MARKS
@@ -42,8 +42,8 @@ def test_one_engine_serves_choices_an_adapter_and_a_schema_over_several_calls(fo
 
         reference = on_transformers(folder, job, choices)
         for task in choices:
-            assert_rows_match(ratings(rows, task), ratings(reference, task), 0.3)
-        assert np.abs(ratings(rows, "tuned") - ratings(reference, "plain")).max(1).min() > 0.3
+            assert_rows_match(ratings(rows, task), ratings(reference, task))
+        assert np.abs(ratings(rows, "tuned") - ratings(reference, "plain")).max(1).min() > LIMIT
 
 
 def test_hidden_states(folder, private_ray):
@@ -54,4 +54,4 @@ def test_hidden_states(folder, private_ray):
         ours, reference = (
             np.array([row["states"] for row in side]) for side in (rows, on_transformers(folder, job, tasks))
         )
-        assert_rows_match(ours, reference, 0.15)
+        assert_rows_match(ours, reference)

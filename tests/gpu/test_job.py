@@ -6,7 +6,17 @@ from contextlib import suppress
 import psutil
 
 from pipeline.status import read_status
-from tests.gpu.support import CHOICES, MARKS, assert_rows_match, on_transformers, printed, ratings, small_job, start
+from tests.gpu.support import (
+    CHOICES,
+    MARKS,
+    ON_CPU,
+    assert_rows_match,
+    on_transformers,
+    printed,
+    ratings,
+    small_job,
+    start,
+)
 from tests.support.jobs import read_output
 
 pytestmark = MARKS
@@ -34,7 +44,7 @@ def has_ended(process):
 
 def test_a_job_outlives_its_engine_and_its_encoder(folder, private_ray):
     job = small_job(folder, "smolvlm", ROWS)
-    job["tasks"] = KIND | {"caption": {"prompt": "Describe the photo.", "max_tokens": 32}}
+    job["tasks"] = KIND | {"caption": {"prompt": "Describe the photo.", "max_tokens": 2 if ON_CPU else 32}}
     # A slow engine and a short queue leave work for both. The lease carries the progress that `status` shows.
     job["engine"]["args"]["max_num_seqs"] = 2
     job["run"] = {"queue_mib": 4, "lease_seconds": 6}

@@ -15,7 +15,7 @@ Term = Callable[[Mapping[str, Any]], Any]
 
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?\s*")
+_NUMBER = re.compile(r"\s*[+-]?(\d+([,\s]\d+)*(\.\d*)?|\.\d+)([eE][+-]?\d+)?\s*")  # `1,200` is then refused
 _TOKENS = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]+)`|(?<![<>=!])=(?!=)|<>|\w+""")
 
 
@@ -63,7 +63,8 @@ class Filter:
         if isinstance(node, ast.Compare):
             terms = [self._term(item) for item in (node.left, *node.comparators)]
             links = list(zip(map(type, node.ops), terms, terms[1:], strict=False))
-            return lambda row: all(_compare(kind, left(row), right(row)) for kind, left, right in links)
+            quoted = any(isinstance(item, ast.Constant) for item in (node.left, *node.comparators))
+            return lambda row: all(_compare(kind, left(row), right(row), quoted) for kind, left, right in links)
         flag = self._term(node)
         return lambda row: _equal(flag(row), True)
 
@@ -84,7 +85,8 @@ class Filter:
         return lambda row: constant
 
 
-def _compare(kind: type[ast.cmpop], left: Any, right: Any) -> bool:
+def _compare(kind: type[ast.cmpop], left: Any, right: Any, quoted: bool) -> bool:
+    """Two text columns are ordered as numbers if either holds one. A `quoted` text is compared as text."""
     if kind in (ast.Eq, ast.Is, ast.NotEq, ast.IsNot):
         return _equal(left, right) == (kind in (ast.Eq, ast.Is))
     if kind in (ast.In, ast.NotIn):
@@ -93,8 +95,8 @@ def _compare(kind: type[ast.cmpop], left: Any, right: Any) -> bool:
         return any(_equal(left, item) for item in right or ()) == (kind is ast.In)
     if left in (None, "") or right in (None, ""):
         return False
-    if isinstance(left, str) and isinstance(right, str) and _NUMBER.fullmatch(left) and _NUMBER.fullmatch(right):
-        return _ORDERS[kind](decimal.Decimal(left), decimal.Decimal(right))
+    if isinstance(left, str) and isinstance(right, str) and not quoted and any(map(_NUMBER.fullmatch, (left, right))):
+        left, right = _like(left, 0), _like(right, 0)
     return _ORDERS[kind](_like(left, right), _like(right, left))
 
 

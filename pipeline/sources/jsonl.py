@@ -14,6 +14,7 @@ from pipeline.sources.formats import suffix_of
 from pipeline.sources.jsonscan import Scanner
 from pipeline.sources.jsonshape import find_rows
 from pipeline.sources.linewise import LineReader
+from pipeline.sources.roles import media_rank
 from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -42,7 +43,7 @@ class JsonReader(LineReader):
     @functools.cached_property
     def _layout(self) -> tuple[int, Sequence[str] | None] | None:
         """None for JSON Lines. Otherwise where the JSON starts, and the path to its rows if they lie inside it."""
-        with self._open() as lines:
+        with self._open(1 << 16) as lines:
             whole = lines.read_some(jsonscan.CHUNK)
         start = len(whole) - len(head := _PREAMBLE.sub("", whole, 1))
         first, *others = re.split(r"[\r\n]+", head)
@@ -55,13 +56,13 @@ class JsonReader(LineReader):
             return None
         if head.startswith("{") and suffix_of(self.source) == "json":
             chosen = self.config.format == "json" or suffix_of(self.config.uri) == "json"
-            with self._open() as lines:
+            with self._open(1 << 20) as lines:
                 if (path := find_rows(_scanner_at(lines, start), self.source, self.config, chosen)) is not None:
                     return start, path
         return (start, None) if head.startswith("[") or (head.startswith("{") and rest.startswith('"')) else None
 
-    def _open(self) -> contextlib.AbstractContextManager[Lines]:
-        return open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, 1 << 20)
+    def _open(self, buffer: int) -> contextlib.AbstractContextManager[Lines]:
+        return open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, buffer)
 
     def _cut_values(self, lines: Lines, start: int, path: Sequence[str] | None) -> Iterator[tuple[int, Any]]:
         scanner = _scanner_at(lines, start)
@@ -87,6 +88,11 @@ class JsonReader(LineReader):
                     yield row(key)
                 elif key is None or key == steps[0]:
                     yield from follow(steps if key is None else steps[1:], depth + 1)
+                elif scanner.skip_gap() == '"' and media_rank(key) and self.config.media is None:
+                    raise ConfigError(
+                        f"{self.source} has the field {key[:40]!r} outside its rows at line {scanner.line()}: "
+                        "choose the objects that hold it with input.rows, or leave it out with input.media."
+                    )
                 else:
                     passed.update({key[:40]: None} if len(passed) < 20 else {})
                     scanner.skip_value(self.config.max_depth)

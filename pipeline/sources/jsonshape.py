@@ -42,6 +42,9 @@ def find_rows(scanner: Scanner, source: str, config: InputConfig, chosen: bool) 
     except Damage:  # the row's own error will say more
         return None
     paths = list(_search(top, (), config, chosen))
+    outside = (top[key] for key in top if all(path and path[0] != key for path in paths))
+    if any(roles.sign_of(cell, "") in (roles.FILE, roles.EMBEDDED) for cell in outside):
+        return None  # the lists are about this object's own picture
     if len(paths) > 1:
         shown = " and ".join(repr(".".join(path)[:80]) for path in paths[:2])
         raise ConfigError(f"{source} has rows under both {shown}: choose with input.rows.")

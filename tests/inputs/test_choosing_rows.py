@@ -29,7 +29,6 @@ CSV += "2,,a = b,1,2026-01-03\n3,2000,,,2026-01-04\n"
         ("'e' in main_language", [0, 1]),
         ("day > '2026-01-02'", [2, 3]),
         ("n < -1", []),
-        ("width > n", [0, 1, 3]),
     ],
 )
 def test_a_filter_reads_typed_and_text_cells_alike(tmp_path, condition, kept):
@@ -48,6 +47,13 @@ def test_anything_else_is_refused(tmp_path, condition):
 def test_a_row_that_cannot_be_judged_is_an_error(tmp_path):
     rows = [{"meta": {"score": 9}}, {"meta": {"score": "high"}}, {"meta": None}]
     assert Read(write(tmp_path / "a.jsonl", jsonl(rows)), filter="meta.score > 5").codes == [None, "bad_row"]
+
+
+def test_two_text_columns_are_ordered_as_numbers(tmp_path):
+    path = write(tmp_path / "a.csv", "width;height\n1200;800\n900;1600\n1,200;1,000\nn/a;800\n2026-02-01;2026-01-31\n")
+    read = Read(path, filter="width > height")
+    assert read.column("width") == ["1200", "1,200", "n/a", "2026-02-01"]
+    assert read.codes == [None, "bad_row", "bad_row", None]
 
 
 def test_a_sample_is_repeatable_and_nested(tmp_path):

@@ -42,6 +42,7 @@ def test_common_shapes_are_found(read, value, first):
     [
         {"images": [{"path": "0.png"}, {"path": "1.png"}], "question": "Which?"},
         {"front": {"path": "0.png"}, "back": {"path": "1.png"}},
+        {"shots": ["0.png", "1.png"], "qa": [{"question": "Which?"}]},
         {"title": "Two", "views": [{"path": "0.png"}, {"path": "1.png"}]},
     ],
 )
@@ -58,6 +59,11 @@ def test_a_path_leads_to_the_rows(read):
     assert read({"id": ROWS[0]}, rows=".").columns == [{"key": "id"} | ROWS[0]]
     with pytest.raises(ConfigError, match="its other keys are train, val"):
         read(splits, rows="test")
+
+
+def test_rows_are_not_parted_from_a_picture_outside_them(read):
+    with pytest.raises(ConfigError, match="'image' outside its rows"):
+        read([{"image": "0.png", "qas": [{"question": "Red?"}]}], rows="qas")
 
 
 def test_a_path_is_followed_in_each_line(tmp_path):

@@ -20,7 +20,7 @@ except ImportError:
 KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio", "file_uri", "fileUri")
 _LONGEST_PATH = 4096
 _DATA_URI = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
-_BASE64_HEAD = re.compile(r"[A-Za-z0-9+/_-]{24}")
+_BASE64_HEAD = re.compile(r" ?([A-Za-z0-9+/_-]{24})")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://\S*\s*\Z", re.IGNORECASE)
 _QUOTED = r"""b?'(?:[^'\\]++|\\.)*+'|b?"(?:[^"\\]++|\\.)*+\""""
@@ -126,4 +126,4 @@ def _is_base64(text: str) -> bool:
     head = _BASE64_HEAD.match(text)
     if head is None or "." in text[-6:]:
         return False
-    return kind_of_bytes(b64decode(head[0].translate(_URL_SAFE))) is not None
+    return kind_of_bytes(b64decode(head[1].translate(_URL_SAFE))) is not None

@@ -45,8 +45,9 @@ class Request:
 
 def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_column: bool, max_depth: int) -> Request:
     """`media` is what the row's columns hold, if the table `has_column` for any. A conversation places it."""
+    sampling: dict[str, Any] = {}
     for name in asks:
-        value, sampling = row[name], {}
+        value = row[name]
         if may_be_request(name) and not holds_turns(value):
             continue
         if isinstance(value, str) and not is_prompt(name) and _holds_json(value):

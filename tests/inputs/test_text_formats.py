@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.errors import ConfigError, ShardError
-from tests.inputs.helpers import Read, data_uri, jsonl, key, png, write
+from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, png, write
 
 ROWS = [
     {"id": "007", "image": "0.png", "title": "Café, crème; 1|2"},
@@ -99,6 +99,10 @@ def test_header_case_and_spaces(folder):
     read = Read(write(folder / "a.csv", ' IMAGE , Prompt, "Alt Text",\n0.png,Hi,x,\n'), filter="alt_text == 'x'")
     assert read.columns == [{"IMAGE": "0.png", "Prompt": "Hi", "Alt Text": "x"}]
     assert read.messages[0][0]["content"] == [{"type": "image"}, {"type": "text", "text": "Hi"}]
+
+
+def test_a_space_before_base64_is_not_part_of_it(folder):
+    assert Read(write(folder / "a.csv", f"id,image\n1, {b64(png(0))}\n")).fetch() == [[png(0)]]
 
 
 def test_quoted_line_breaks_and_long_cells(folder):

@@ -45,7 +45,7 @@ class Unread:
             # Nearly every cell ends here, so this stays cheap.
             if cell is None or (type(cell) is str and not links and not _MAY_BE_INLINE.match(cell)):
                 continue
-            if type(cell) in (int, float) or (column in (sources or ()) and isinstance(cell, str | bytes)):
+            if type(cell) in (int, float) or (column in (sources or ()) and _is_one_file(cell)):
                 continue
             for name, value in walk_fields(column, cell):
                 if isinstance(value, str | bytes):
@@ -81,6 +81,10 @@ class Unread:
             for source, other in zip(beside, ranks, strict=True)
         )
         return not parent and name not in self._evidence and any(by_ending)
+
+
+def _is_one_file(cell: Any) -> bool:
+    return isinstance(cell, str | bytes) or (isinstance(cell, dict) and cell.keys() <= {"bytes", "path"})
 
 
 def _check_value(name: str, value: str | bytes, links: bool, read: Sequence[Any]) -> None:

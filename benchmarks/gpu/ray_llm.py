@@ -49,8 +49,8 @@ def run(trial: Trial) -> Iterator[Line]:
         return {name: row[name] for name in kept} | {"time": time.time()}
 
     tallies = {workload.name: Tally(trial, workload) for workload in trial.workloads}
-    table = pa.Table.from_pylist(list(_rows(trial, tallies)))
-    blocks = [table.take(range(at, min(at + _BATCH, len(table)))) for at in range(0, len(table), _BATCH)]
+    rows = list(_rows(trial, tallies))
+    blocks = [pa.Table.from_pylist(rows[at : at + _BATCH]) for at in range(0, len(rows), _BATCH)]
     answers = build_processor(config, preprocess=request, postprocess=reply)(ray.data.from_arrow(blocks))
     for row in answers.iter_rows():
         engine.setdefault("start_seconds", round(row["time"] - trial.started, 1))

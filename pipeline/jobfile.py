@@ -195,7 +195,8 @@ def _convert(value: Any, hint: Any, path: str) -> Any:
     except _Mismatch:
         shown = "empty" if _is_null(value) else storage.redact(repr(value))[:60]
         shown = "a mapping" if isinstance(value, Mapping) else shown
-        raise ConfigError(f"{path or 'A job'} must be {_describe(hint)}, not {shown}.") from None
+        advice = ": use plain spaces in place of no-break spaces" if "\\xa0" in shown else ""
+        raise ConfigError(f"{path or 'A job'} must be {_describe(hint)}, not {shown}{advice}.") from None
 
 
 def _fit(value: Any, hint: Any, path: str) -> Any:

@@ -144,5 +144,5 @@ class _Previewer:
         for prompter in self._prompters if self._any_read else ():
             for warning in prompter.check_columns(self._columns):
                 _say(warning)
-            if self._job.model and self._job.tasks[prompter.name].prompt is None and not self._has_prompts:
+            if self._job.tasks[prompter.name].prompt is None and not (self._has_prompts or self._job.only_dedupes):
                 raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{prompter.name}.prompt.")

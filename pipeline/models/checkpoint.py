@@ -66,9 +66,17 @@ class Checkpoint:
                 raise MmpipeError(f"{path} is not a whole safetensors file: {error}") from error
         return found
 
-    def _fetch(self, names: list[str]) -> list[Path]:
+    def refuse_partial_weights(self) -> None:
+        """A checkpoint with no weights at all can still be planned with."""
+        if any(map(is_weights, self.store.names)):
+            self._require(self._weight_files())
+
+    def _require(self, names: list[str]) -> None:
         if absent := [name for name in names if name not in self.store.names]:
             raise ConfigError(f"model.name {self.name!r} lacks {absent[0]}, which {_INDEX} lists.")
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        self._require(names)
         return self.store.fetch_all(names)
 
     def _weight_files(self) -> list[str]:

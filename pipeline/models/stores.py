@@ -167,10 +167,16 @@ def store_at_hand(location: str, revision: str | None, anchor: str, setting: str
         with _refusing(f"{setting} {location!r} is not a folder, nor a hub id"):
             cached = try_to_load_from_cache(location, anchor, revision=revision)
         store = FolderStore(Path(cached).parent, hashed=False) if isinstance(cached, str) else None
-        return store if store and any(map(is_weights, store.names)) else None  # else its download has only begun
+        return store if store and _has_every_shard(store.names) else None  # else more files may be on the hub
     if not (storage.is_local(location) and os.path.exists(storage.absolute(location))):
         return None
     return open_store(location, revision, anchor, setting, hashed=False)
+
+
+def _has_every_shard(names: Sequence[str]) -> bool:
+    weights = list(filter(is_weights, names))
+    numbered = re.search(r"-of-(\d+)\.", weights[0]) if weights else None
+    return len(weights) >= (int(numbered[1]) if numbered else 1)
 
 
 def _is_hub_id(location: str) -> bool:

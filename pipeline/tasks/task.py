@@ -38,6 +38,8 @@ class Task:
     @classmethod
     def resolve(cls, name: str, job: Job, family: Family) -> Task:
         config, setting = job.tasks[name], f"tasks.{name}"
+        if not config.embedding:
+            family.checkpoint.refuse_partial_weights()
         lora = None if config.embedding else config.lora or family.config.lora
         adapter = family.open_adapter(lora).identity if lora else None
         if config.thinking is not None:

@@ -85,6 +85,7 @@ def test_settings_take_the_type_of_their_field_and_later_ones_win():
         ("input: {uri: a}\noutput: {uri: b, format: csv}", "the keys here are uri, state"),
         ("input: {uri: a}\nmodel: {name: b, format: gguf}", "the keys here are name, revision"),
         ("input: {uri: a}\nmodel: {name: b, temperature: 1}", "did you mean 'tasks.NAME.temperature'"),
+        ("input: {uri: a}\nengine:\n  replicas:\xa03", "no-break spaces"),
         ("imput: {uri: a}", "did you mean 'input'"),
         ("input: {uri: a, Limit: 1}", "did you mean 'input.limit'"),
         ("input: {uri: a}\nprompt: Hi", "did you mean 'tasks.NAME.prompt'"),

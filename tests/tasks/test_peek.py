@@ -62,6 +62,27 @@ def test_it_refuses_what_a_run_would(job, peek, settings, words):
     assert status == 2 and words in err
 
 
+@pytest.mark.parametrize("command", ["run", "peek"])
+def test_a_missing_weight_file_is_found_before_any_is_loaded(tmp_path, job, capsys, command):
+    model = write_checkpoint("kimi_vl", tmp_path / "model")
+    (model / "model-00003-of-00003.safetensors").unlink()
+    assert main([command, str(save_job(tmp_path, job)), "--model", str(model)]) == 2
+    assert "lacks model-00003-of-00003.safetensors" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_hub_model_is_checked_once_it_is_wholly_in_the_cache(tmp_path, job, peek, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    model = write_checkpoint("kimi_vl", tmp_path / "hub/models--someone--tiny/snapshots" / ("a" * 40))
+    write(model.parents[1] / "refs/main", "a" * 40)
+    flags = "--model=someone/tiny", "--set=model.max_tiles=2"
+    status, _, err = peek(job, *flags)
+    assert status == 2 and "max_tiles does not apply" in err
+    (model / "model-00003-of-00003.safetensors").unlink()
+    status, _, err = peek(job, *flags)
+    assert status == 0 and "not checked" in err
+
+
 def test_it_shows_the_rows_that_the_model_would_refuse(job, peek):
     status, out, _ = peek(job, "--json", "--set=engine.context_length=8")
     assert (status, json.loads(out)["error"]["code"]) == (0, "prompt_too_long")

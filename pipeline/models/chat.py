@@ -103,8 +103,8 @@ class TemplateChat(Chat):
         """Whether a turn of so many texts reaches the prompt as it is. None if the template refuses it."""
         texts = _SAMPLE_TEXTS[:count]
         content = [{"type": "text", "text": text} for text in texts] if as_parts else "".join(texts)
-        tried = {"role": role, "content": content}
-        asked = turn("user", "Which?") if self._takes_parts else {"role": "user", "content": "Which?"}
+        tried: Message = {"role": role, "content": content}
+        asked: Message = turn("user", "Which?") if self._takes_parts else {"role": "user", "content": "Which?"}
         conversation = {"user": [tried], "system": [tried, asked], "assistant": [asked, tried, asked]}[role]
         with contextlib.suppress(RowError):
             sample = self._fill(conversation, prompt=True)

@@ -187,7 +187,7 @@ class _Rewriter(NodeTransformer):
     visit_List = visit_Tuple = visit_Dict = _literal
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Expr:
+def _through(name: str, node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None)
 
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from pipeline.cli import main
-from tests.inputs.helpers import jsonl, write
+from tests.inputs.helpers import jsonl, tar, write
 from tests.models.support import run_python
 from tests.support.checkpoints import write_checkpoint
-from tests.support.jobs import save_job, stand_in_job, write_shard
+from tests.support.jobs import picture, save_job, stand_in_job, write_shard
 
 
 @pytest.fixture
@@ -36,6 +36,16 @@ def test_earlier_turns_are_shown(tmp_path, peek):
     record = json.loads(peek(job, "--json")[1])
     assert record["prompts"] == {"a": "C?"}
     assert record["earlier_turns"] == {"a": [{"role": role, "text": text} for role, text in turns[:-1]]}
+
+
+def test_what_was_left_out_is_counted_apart_from_the_rows(tmp_path, peek):
+    write(tmp_path / "in/a.tar", tar([("1.png", picture(1)), (".hidden/2.png", picture(2))]))
+    write(tmp_path / "in/notes.docx", b"?")
+    status, out, err = peek({"input": {"uri": str(tmp_path / "in")}}, "--json")
+    assert (status, [json.loads(line)["source_row"] for line in out.splitlines()]) == (0, [0])
+    files, members = err.splitlines()
+    assert "Files" in files and "1 .docx" in files
+    assert "Members" in members and "1 .png" in members
 
 
 def test_a_column_in_single_braces_gets_a_warning(job, peek):

@@ -49,6 +49,13 @@ def test_a_row_that_cannot_be_judged_is_an_error(tmp_path):
     assert Read(write(tmp_path / "a.jsonl", jsonl(rows)), filter="meta.score > 5").codes == [None, "bad_row"]
 
 
+def test_two_text_columns_are_ordered_as_numbers(tmp_path):
+    path = write(tmp_path / "a.csv", "width;height\n1200;800\n900;1600\n1,200;1,000\nn/a;800\n2026-02-01;2026-01-31\n")
+    read = Read(path, filter="width > height")
+    assert read.column("width") == ["1200", "1,200", "n/a", "2026-02-01"]
+    assert read.codes == [None, "bad_row", "bad_row", None]
+
+
 def test_a_sample_is_repeatable_and_nested(tmp_path):
     path = write(tmp_path / "a.parquet", parquet({"n": list(range(2000))}))
     tenth = Read(path, sample=0.1).column("n")

@@ -37,7 +37,7 @@ class EngineSpec:
     tapped_layers: frozenset[int] = frozenset()  # as in Tap
     shares_prefixes: bool = True  # False if no request would find its start in a prefix cache
     engines_on_gpu: int = 1  # with this one
-    sequences: int = 256  # how many requests a GPU runs at once
+    sequences: int = 1024  # the most requests that a GPU runs at once
 
 
 class Engine(ABC):

@@ -11,6 +11,7 @@ BACKENDS = {
     "transformers": "pipeline.engines.transformers.engine:TransformersEngine",
 }
 NO_ENGINE = "none"  # what a job gets that asks only for embeddings
+MOST_PER_GPU = 3
 
 _SHORT_NAMES = {
     "tp": "tensor_parallel_size",
@@ -66,6 +67,8 @@ class EngineConfig:
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     gpu_memory: float | None = None  # share of each card
+    per_gpu: int | None = None  # engines that share each GPU; unset follows the sizes of the model and the card
+    fp8: bool = False  # quantise the language model as it loads
     context_length: int | None = None  # unset is what the plan needs
     queue_mib: int = 1024  # embeddings that one engine may hold
     request_timeout: float = 1800.0  # seconds
@@ -88,6 +91,10 @@ class EngineConfig:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ConfigError(f"engine.{name} must be above 0.")
         self._check_arguments()
+        if self.per_gpu is not None and not 1 <= self.per_gpu <= (MOST_PER_GPU if self.gpus == 1 else 1):
+            raise ConfigError(f"engine.per_gpu must be from 1 to {MOST_PER_GPU}, and 1 for an engine of several GPUs.")
+        if self.fp8 and self.arguments["quantization"] != "fp8":
+            raise ConfigError("engine.fp8 and engine.args.quantization ask for different things: keep one.")
         share = self.memory_share
         if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
             name = "gpu_memory" if self.gpu_memory is not None else "args.gpu_memory_utilization"
@@ -118,7 +125,7 @@ class EngineConfig:
                 raise ConfigError(f"engine.args gives {name} twice, under two spellings: keep one of them.")
             if value is not None:
                 named[name] = value
-        return named
+        return {"quantization": "fp8"} | named if self.fp8 else named
 
     @property
     def ranks(self) -> tuple[int, int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import subprocess
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -27,3 +29,13 @@ def state_bytes(family: Family) -> int:
     kinds = text.get("layer_types") or ["linear_attention"] * text["num_hidden_layers"]
     head = text["linear_key_head_dim"] * text["linear_value_head_dim"]
     return 4 * head * text["linear_num_value_heads"] * kinds.count("linear_attention")
+
+
+@cache
+def card_bytes() -> int | None:
+    """The memory of this node's smallest NVIDIA GPU, found without starting CUDA. None if there is no such GPU."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        return min(map(int, subprocess.run(query, capture_output=True, check=True, timeout=60).stdout.split())) << 20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

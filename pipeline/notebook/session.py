@@ -60,7 +60,7 @@ class Session:
                 os.path.join(self._folder, "out"), keep_media=bool(job.output and job.output.keep_media)
             ),
             encoder=replace(job.encoder, replicas=1, cache_mib=max(job.encoder.cache_mib, _CACHE_MIB)),
-            engine=replace(job.engine, replicas=1),
+            engine=replace(job.engine, replicas=1, per_gpu=1),
             run=replace(job.run, update=True),
         )
         try:

@@ -14,6 +14,7 @@ from ray.exceptions import GetTimeoutError, NodeDiedError, RayTaskError, TaskUns
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from pipeline import storage
+from pipeline.engines.memory import card_bytes
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.runtime.nodes import FOR_ENCODERS, FOR_ENGINES, NODE_SETTINGS, declared_groups
 from pipeline.runtime.placement import Cluster, Placement
@@ -97,7 +98,16 @@ def inspect_cluster() -> Cluster:
         node_gpus=max([*counts, *(size for size, _ in groups)]),
         can_grow=gpus > sum(counts),
         vllm=beside_engines(vllm_build),
+        card_bytes=_smallest_card(),
     )
+
+
+@_again_if_a_node_dies
+def _smallest_card() -> int | None:
+    nodes = [node for node in _live_nodes() if node["Resources"].get("GPU")]
+    here = [node["NodeID"] for node in nodes] == [ray.get_runtime_context().get_node_id()]
+    sizes = [card_bytes()] if here else _call_on(nodes, lambda: card_bytes())
+    return min(filter(None, sizes), default=None)
 
 
 @_again_if_a_node_dies

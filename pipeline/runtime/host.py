@@ -10,6 +10,7 @@ import ray
 
 from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
+from pipeline.engines.memory import weight_bytes
 from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.models.base import Family
 from pipeline.recipe import Recipe
@@ -45,11 +46,12 @@ class Host:
         family, job = recipe.family, recipe.job
         self._cluster = cluster.inspect_cluster()
         lacks = why_no_hidden_states(recipe.tapped_layers, recipe.generates)
-        placement = place(job, self._cluster, family.has_tower, lacks)
+        placement = place(job, self._cluster, family.has_tower, lacks, weight_bytes(family))
         family.check_parallel(*job.engine.ranks)
         cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(recipe, placement)))
         if not (self._chain and self._chain.placement == placement):
-            say(f"Engine: {placement.backend} on the {placement.device.upper()} ({placement.backend_reason})")
+            several = f", {placement.engines_on_gpu} on each" * (placement.engines_on_gpu > 1)
+            say(f"Engine: {placement.backend} on the {placement.device.upper()}{several} ({placement.backend_reason})")
             say(f"Encoder mode: {placement.mode} ({placement.mode_reason})")
         return placement
 

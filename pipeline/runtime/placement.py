@@ -1,15 +1,22 @@
 """The `auto` choices, and how both pools fit on the cluster. Pure arithmetic: no Ray."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.engines.config import NO_ENGINE
+from pipeline.engines.config import MOST_PER_GPU, NO_ENGINE
 from pipeline.errors import ConfigError
 from pipeline.job import Job
 
 _SHARED_ENGINE_MEMORY = 0.8
 _OWN_ENGINE_MEMORY = 0.9
+_SHARED_MEMORY = 0.96  # of a card, for an engine and an encoder together
+_ENCODER_BYTES = 6 << 30
+_CPUS_PER_ENGINE = 5  # its two processes, and a share of the decoding and resizing
+_CARD_PER_WEIGHTS = 6  # an engine that shares a GPU has this many times its weights' size, mostly for its cache
+_LEAST_ENGINE_BYTES = 20 << 30
 _ENGINES_PER_ENCODER = 4  # fewer engines than this lose more to an encoder's GPU than they gain from it
+_CACHE_ARGUMENTS = frozenset({"kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs"})
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Cluster:
     node_gpus: int  # on its largest node
     can_grow: bool
     vllm: Literal["gpu", "cpu"] | None  # the build on its workers
+    card_bytes: int | None = None  # of its smallest GPU, if one is up
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,8 @@ class Placement:
         return "pool" if self.encoders else "engine"
 
 
-def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = None) -> Placement:
-    """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot."""
+def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = None, weights: int = 0) -> Placement:
+    """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot. `weights` is the model's size in bytes."""
     if job.encoder.mode == "engine" and any(task.embedding for task in job.tasks.values()):
         raise ConfigError("An embedding task needs the encoder pool: set encoder.mode to auto or pool.")
     if job.only_embeds:
@@ -55,6 +63,7 @@ def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = 
     mode, mode_reason = _forced_mode(job, backend, has_tower)
     if cluster.gpus and (backend, cluster.vllm) != ("vllm", "cpu"):
         placement = _on_gpus(job, cluster, backend, mode)
+        placement = _divided(placement, job.engine.per_gpu or _engines_on_gpu(job, cluster, placement, weights))
     else:
         placement = _on_cpus(job, cluster, backend, mode)
     return replace(placement, backend_reason=reason, mode_reason=mode_reason or placement.mode_reason)
@@ -150,11 +159,34 @@ def _on_gpus(job: Job, cluster: Cluster, backend: str, mode: str) -> Placement:
             f"The engines and encoders need {needed} + {encoder_cards} GPUs and the cluster has {total}: "
             "set encoder.mode: engine, or lower the replicas or the parallelism."
         )
-    return Placement(backend, "gpu", *_share_cards(job, engines(total), encoders), "", "it shares the engine's GPU")
+    return Placement(
+        backend, "gpu", *_share_cards(job, cluster, engines(total), encoders), "", "it shares the engine's GPU"
+    )
 
 
-def _share_cards(job: Job, engines: Pool, encoders: Pool) -> tuple[Pool, Pool]:
+def _engines_on_gpu(job: Job, cluster: Cluster, placement: Placement, weights: int) -> int:
+    """One process cannot schedule a small model's requests as fast as a large GPU answers them."""
+    sized_by_hand = not _CACHE_ARGUMENTS.isdisjoint(job.engine.arguments) or job.engine.gpus > 1
+    if sized_by_hand or not (placement.backend == "vllm" and placement.encoders and cluster.card_bytes and weights):
+        return 1
+    memory = cluster.card_bytes * (placement.engines.memory or 0)
+    fitting = int(memory / max(_CARD_PER_WEIGHTS * weights, _LEAST_ENGINE_BYTES))
+    return max(1, min(MOST_PER_GPU, fitting, cluster.cpus // (_CPUS_PER_ENGINE * cluster.gpus)))
+
+
+def _divided(placement: Placement, count: int) -> Placement:
+    if count == 1:
+        return placement
+    whole = placement.engines
+    gpus, memory = math.floor(1000 * whole.gpus / count) / 1000, (whole.memory or 0) / count
+    return replace(placement, engines=Pool(whole.least * count, whole.most * count, gpus, memory), engines_on_gpu=count)
+
+
+def _share_cards(job: Job, cluster: Cluster, engines: Pool, encoders: Pool) -> tuple[Pool, Pool]:
     engine_share = job.engine.memory_share or _SHARED_ENGINE_MEMORY
+    if cluster.card_bytes and not job.engine.memory_share:
+        taken = encoders.least * (job.encoder.gpu_memory or _ENCODER_BYTES / cluster.card_bytes)
+        engine_share = max(engine_share, round(_SHARED_MEMORY - taken, 3))
     encoder_share = job.encoder.gpu_memory or round((1 - engine_share) / encoders.least, 3)
     if encoder_share <= 0 or round(engine_share + encoder_share * encoders.least, 2) > 1:
         raise ConfigError(
@@ -163,6 +195,6 @@ def _share_cards(job: Job, engines: Pool, encoders: Pool) -> tuple[Pool, Pool]:
         )
     # Ray's fractions only place actors: one engine a card, with room for every encoder beside any of them.
     return (
-        replace(engines, gpus=0.75, memory=engine_share),
+        replace(engines, gpus=0.78, memory=engine_share),
         Pool(encoders.least, encoders.least, round(0.2 / encoders.least, 3), encoder_share),
     )

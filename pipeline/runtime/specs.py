@@ -7,7 +7,7 @@ from pipeline.engines.base import EngineSpec
 from pipeline.recipe import Recipe
 from pipeline.runtime.placement import Placement
 from pipeline.stages.group import Work
-from pipeline.tasks.answering import asks_in_steps
+from pipeline.tasks.answering import engine_calls
 
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
 _CONTEXT, _MEDIA = 8192, 8  # room for later prompts, so that few of them load the engine again
@@ -40,7 +40,7 @@ def engine_spec(recipe: Recipe, placement: Placement, work: Sequence[Work] = ())
 
 
 def _shares_prefixes(recipe: Recipe, work: Sequence[Work]) -> bool:
-    if any(map(asks_in_steps, recipe.tasks.values())) or not recipe.family.has_tower:
+    if any(engine_calls(task) > 1 for task in recipe.tasks.values()) or not recipe.family.has_tower:
         return True
     return sum(part.shared_tokens for part in work) >= _WORTH_SHARING * sum(part.prompt_tokens for part in work)
 

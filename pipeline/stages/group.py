@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from pipeline import storage, tables
 from pipeline.recipe import Recipe
-from pipeline.records import MediaInfo
+from pipeline.records import MediaInfo, Request
 from pipeline.stages.prefixes import find_sharing
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import SUFFIX, StateFolder
@@ -121,16 +121,14 @@ class Grouper:
 
     def _share_of_shared(self, items: pa.Table) -> float:
         """Judged by the first few items."""
-        prompts, tokens = [], 0
-        for position in range(len(items)):
+        asked: list[tuple[Request, list[MediaInfo]]] = []
+        for position in range(min(len(items), _SAMPLE)):
             infos = [MediaInfo(**media) for media in items["media"][position].as_py()]
-            for request in items["requests"][position].as_py():
-                if request["prompt_tokens"]:
-                    prompts.append((self.recipe.tasks[request["task"]].adapter, request["tokens"], infos))
-                    tokens += request["prompt_tokens"]
-            if len(prompts) >= _SAMPLE or position >= _SAMPLE:
+            asked += [(Request(**own), infos) for own in items["requests"][position].as_py() if own["prompt_tokens"]]
+            if len(asked) >= _SAMPLE:
                 break
-        return find_sharing(self.recipe.family, prompts).saved_tokens / max(tokens, 1)
+        tokens = sum(request.prompt_tokens for request, _ in asked)
+        return 1 - find_sharing(self.recipe, asked).computed_tokens / tokens if tokens else 0
 
 
 def bucket_bits(partitions: int) -> int:

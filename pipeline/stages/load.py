@@ -110,9 +110,8 @@ class Fetcher:
 
 
 def _mark_shared(recipe: Recipe, items: Sequence[Item]) -> None:
-    asked = [(request, item) for item in items for request in item.requests if request.prompt_tokens]
-    prompts = ((recipe.tasks[request.task].adapter, request.tokens, item.infos) for request, item in asked)
-    for (request, _), lengths in zip(asked, find_sharing(recipe.family, prompts).lengths, strict=True):
+    asked = [(request, item.infos) for item in items for request in item.requests if request.prompt_tokens]
+    for (request, _), lengths in zip(asked, find_sharing(recipe, asked).lengths, strict=True):
         request.shared = lengths
 
 

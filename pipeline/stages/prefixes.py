@@ -1,12 +1,14 @@
 """Which prefixes a set of prompts shares: a picture before its questions, a system prompt, few-shot examples."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from os.path import commonprefix
 
 from pipeline.models.base import Family
-from pipeline.records import MATCH_UNIT, SLOT, MediaInfo
+from pipeline.recipe import Recipe
+from pipeline.records import MATCH_UNIT, SLOT, MediaInfo, Request
+from pipeline.tasks.answering import engine_calls
 
 # Computing a prefix apart takes a request, and each reuse a copy of its state. Below these it does not pay.
 _LEAST_LENGTH, _LEAST_SAVED = 32, 128
@@ -14,36 +16,36 @@ _LEAST_LENGTH, _LEAST_SAVED = 32, 128
 
 @dataclass
 class Sharing:
-    # For each prompt, the lengths of its shared prefixes, rising, with each SLOT as one token.
-    lengths: list[tuple[int, ...]] = field(default_factory=list)
-    saved_tokens: int = 0  # with media laid out
+    lengths: list[tuple[int, ...]]  # for each request, of its shared prefixes, rising, with each SLOT as one token
+    computed_tokens: int  # what is left to compute of all their prompts, with media laid out
 
 
-def find_sharing(family: Family, prompts: Iterable[tuple[str | None, Sequence[int], Sequence[MediaInfo]]]) -> Sharing:
-    """Each prompt is its adapter, token ids and media. Only prefixes that pay are reported."""
-    spelling = _Spelling(family)
-    spelled = [spelling.spell(*prompt) for prompt in prompts]
-    sharing = Sharing([() for _ in spelled])
+def find_sharing(recipe: Recipe, asked: Sequence[tuple[Request, Sequence[MediaInfo]]]) -> Sharing:
+    """Each request comes with its media. Only prefixes that pay are reported."""
+    spelling = _Spelling(recipe.family)
+    spelled = [spelling.spell(recipe.tasks[request.task].adapter, request.tokens, media) for request, media in asked]
+    calls_of = {name: engine_calls(task) for name, task in recipe.tasks.items()}
+    calls = [calls_of[request.task] for request, _ in asked]
+    tokens = sum(count * request.prompt_tokens for count, (request, _) in zip(calls, asked, strict=True))
+    sharing = Sharing([() for _ in asked], tokens)
     # Sorted, the prompts under one prefix lie together, and the first and last of them differ the earliest.
-    groups = [(sorted(range(len(spelled)), key=spelled.__getitem__), 0)] if len(spelled) > 1 else []
+    groups = [(sorted(range(len(spelled)), key=spelled.__getitem__), 0)] if spelled else []
     while groups:
         group, cached = groups.pop()
         prefix = commonprefix([spelled[group[0]], spelled[group[-1]]])
         reusable = (spelling.length(prefix[1:]) - 1) // MATCH_UNIT * MATCH_UNIT
-        saved = (len(group) - 1) * (reusable - cached)
+        saved = (sum(calls[member] for member in group) - 1) * (reusable - cached)
         if reusable - cached >= _LEAST_LENGTH and saved >= _LEAST_SAVED:
             cached = reusable
-            sharing.saved_tokens += saved
+            sharing.computed_tokens -= saved
             for member in group:
                 sharing.lengths[member] += (len(prefix) - 1,)
-        groups += [(branch, cached) for branch in _branches(group, spelled, len(prefix))]
+        branches = defaultdict(list)
+        for member in group:
+            if len(spelled[member]) > len(prefix):
+                branches[spelled[member][len(prefix)]].append(member)
+        groups += [(branch, cached) for branch in branches.values() if len(branch) > 1 or calls[branch[0]] > 1]
     return sharing
-
-
-def _branches(group: list[int], spelled: list[list[int]], depth: int) -> Iterator[list[int]]:
-    for following, members in groupby(group, lambda member: spelled[member][depth : depth + 1]):
-        if following and len(branch := list(members)) > 1:
-            yield branch
 
 
 class _Spelling:

@@ -37,11 +37,13 @@ async def answer(engine: Engine, task: Task, request: Request, media: tuple[Medi
     return result
 
 
-def asks_in_steps(task: Task) -> bool:
-    """Whether a request goes to the engine again with more tokens: for a longer choice, or after a thought."""
-    if task.choices and max(map(len, task.choices)) - opening_length(task.choices) > 1:
-        return True
-    return bool(task.family.thought and task.config.thinking and (task.choices or task.schema or task.config.stop))
+def engine_calls(task: Task) -> int:
+    """How often one prompt goes to the engine: again for each branch of longer choices, and again after a thought."""
+    thought = bool(task.family.thought and task.config.thinking and (task.choices or task.schema or task.config.stop))
+    if not task.choices:
+        return 1 + thought
+    start = opening_length(task.choices)
+    return len({choice[:end] for choice in task.choices for end in range(start, len(choice))}) + thought
 
 
 def pool(embedding: np.ndarray) -> np.ndarray:

@@ -52,6 +52,8 @@ class TransformersEngine(Engine):
                 "The transformers engine runs on one device: set engine.backend to vllm, "
                 "or raise engine.replicas instead of a parallel size."
             )
+        if spec.config.fp8:
+            raise ConfigError("engine.fp8 needs vLLM on a GPU: remove it, or set engine.backend to vllm.")
         refuse_unknown_arguments(spec, _ARGUMENTS)
         if family_module(family, "language") is None:
             raise ConfigError(f"{family.config.name} runs only on vLLM: set engine.backend to vllm.")

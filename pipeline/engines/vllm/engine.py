@@ -34,14 +34,14 @@ _ATTEMPTS = 3
 
 class VllmEngine(Engine):
     def __init__(self, family: Family, spec: EngineSpec) -> None:
-        super().__init__(family, spec)
+        super().__init__(family, tuning.sized(family, spec))
         self._launch = Launch(family, spec)
         self._numbers = itertools.count()
         # Requests in flight that show the same picture share one copy of its embedding.
         self._tensors: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self.llm: Any = None
         self.computed_tokens: int = 0
-        self.wants_primers = "prefix_match_unit" in settings.engine_arguments(family, spec)
+        self.wants_primers = tuning.wants_primers(family, spec)
 
     @classmethod
     def check(cls, family: Family, spec: EngineSpec) -> None:
@@ -105,8 +105,7 @@ class VllmEngine(Engine):
         return [found[token].logprob for token in candidates]
 
     async def prime(self, prefix: Prompt) -> None:
-        last = self._running().vllm_config.scheduler_config.policy == "priority"
-        await self._ask(await self._request(prefix), prefix.adapter, Sampling(max_tokens=1), priority=int(last))
+        await self._ask(await self._request(prefix), prefix.adapter, Sampling(max_tokens=1), primer=True)
 
     async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
         from vllm import PoolingParams
@@ -163,19 +162,18 @@ class VllmEngine(Engine):
         adapter: str | None,
         sampling: Sampling,
         scored: list[int] | None = None,
-        priority: int = 0,
+        primer: bool = False,
     ) -> tuple[Answer, Any]:
         """The answer, and vLLM's last output."""
         llm = self._running()
         adapted = None if adapter is None else self._launch.adapters[adapter]
         try:
             params = self._params(sampling, scored)
+            params.extra_args = {tuning.PRIMER: True} if primer else None
             for _ in range(_ATTEMPTS):
                 answer = Answer(self.family, sampling)
                 rendered, number = await self._render(llm, request), str(next(self._numbers))
-                async with aclosing(
-                    llm.generate(rendered, params, number, lora_request=adapted, priority=priority)
-                ) as outputs:
+                async with aclosing(llm.generate(rendered, params, number, lora_request=adapted)) as outputs:
                     async for output in outputs:
                         steps = output.outputs[0]
                         for token, top in itertools.zip_longest(steps.token_ids, steps.logprobs or ()):

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.engines import plugin
 from pipeline.engines.startup import one_line
-from pipeline.engines.vllm import forking, lora, settings
+from pipeline.engines.vllm import forking, lora, settings, tuning
 from pipeline.engines.vllm.reaper import Reaper
 from pipeline.errors import ConfigError, EngineDeadError, MmpipeError
 
@@ -111,6 +111,9 @@ class Launch:
         if self._spec.embedded and (model := settings.plugin_model(self._family)):
             request |= {"architecture": model[0], "model": model[1]}
             request["media_tokens"] = max(1, self._spec.max_media_tokens)
+        if self._spec.device == "gpu" and tuning.wants_primers(self._family, self._spec):
+            # Reusing a prefix copies its last page. In vLLM's usual layout that is thousands of small pieces.
+            os.environ.setdefault("VLLM_KV_CACHE_LAYOUT", "HND")
         return settings.environment(self._spec) | {
             plugin.VARIABLE: json.dumps(request),
             "VLLM_CACHE_ROOT": str(claim_cache(self._held)),
@@ -129,7 +132,11 @@ class Launch:
             # This process needs the class anyway. Given its name, vLLM would inspect it in a further one.
             ModelRegistry.register_model(plugin.settings()["architecture"], pkgutil.resolve_name(model))
         # This context gets the large token budget of offline batches.
-        return engine_args.create_engine_config(UsageContext.LLM_CLASS)
+        config = engine_args.create_engine_config(UsageContext.LLM_CLASS)
+        scheduling = config.scheduler_config
+        if tuning.wants_primers(self._family, self._spec) and scheduling.scheduler_cls is None:
+            scheduling.scheduler_cls = f"{__package__}.primed.{'Async' * bool(scheduling.async_scheduling)}Scheduler"
+        return config
 
 
 def preload(spec: EngineSpec) -> None:

@@ -66,6 +66,8 @@ def runs_on_cpu(family: Family) -> bool:
 def _check_cpu(family: Family, spec: EngineSpec) -> None:
     if not runs_on_cpu(family):
         raise ConfigError(f"vLLM runs {family.config.name} only on GPUs: set engine.backend to transformers.")
+    if spec.config.fp8:
+        raise ConfigError("engine.fp8 needs a GPU: remove it.")
     dtype = spec.config.arguments.get("dtype", family.resolve_dtype("cpu"))
     if family.needs_bfloat16_on_cpu and dtype in ("float32", "float16"):
         raise ConfigError(

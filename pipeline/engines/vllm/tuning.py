@@ -2,24 +2,57 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline.engines.memory import state_bytes
+from pipeline.engines.memory import card_bytes, state_bytes, weight_bytes
 from pipeline.records import MATCH_UNIT
 
 if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
 
-_MIB = 1 << 20
+PRIMER = "mmpipe_primer"  # marks one among a request's extra arguments
+
+_MIB, _GIB = 1 << 20, 1 << 30
+_LARGE_CARD, _SMALL_CARD_SEQUENCES = 70 * _GIB, 256  # where vLLM draws the line
+_WORKING_BYTES = 4 * _GIB  # beside the weights and the cache: CUDA's context, activations, logits and graphs
+_LEAST_SEQUENCES = 8
+# A running request's share of the cache, in recurrent states: its own and a page of keys, and then its primer's too.
+_STATES, _PRIMED_STATES = 1.5, 2.4
+_PRIMED_STEP_TOKENS = 8192  # half of vLLM's, so that the few requests in flight still fill several steps
+
+
+def sized(family: Family, spec: EngineSpec) -> EngineSpec:
+    """With as many sequences as this node's card can hold."""
+    if spec.device == "cpu":
+        return spec
+    card = card_bytes()
+    sequences = spec.sequences if card and card >= _LARGE_CARD else _SMALL_CARD_SEQUENCES
+    if card and (state := state_bytes(family)):
+        tensor, pipeline = spec.config.ranks
+        each = state * (_PRIMED_STATES if wants_primers(family, spec) else _STATES) / (tensor * pipeline)
+        sequences = min(sequences, max(_LEAST_SEQUENCES, int(_cache_bytes(family, spec, card) / each) // 8 * 8))
+    return replace(spec, sequences=sequences)
 
 
 def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
-    sequences = max_sequences(spec)
-    settings: dict[str, Any] = {"max_num_seqs": sequences} | _prefix_cache(family, spec)
+    spec = sized(family, spec)
+    settings: dict[str, Any] = {"max_num_seqs": max_sequences(spec)}
+    if primed := wants_primers(family, spec):
+        settings |= {"enable_prefix_caching": True, "prefix_match_unit": MATCH_UNIT}
+    elif state_bytes(family):  # with nothing to share, saving states only costs
+        settings["enable_prefix_caching"] = False
     if spec.device == "cpu":
         # Together these skip the warm-up, and the claim on most of the machine's memory.
         return settings | {"enforce_eager": True, "kv_cache_memory_bytes": _cpu_cache_bytes(family, spec)}
+    if primed:
+        settings["max_num_batched_tokens"] = max(_PRIMED_STEP_TOKENS, max_sequences(spec))
+    if spec.engines_on_gpu > 1 and (card := card_bytes()):
+        # vLLM would measure what is free while the others load, and count their memory as its own.
+        settings["kv_cache_memory_bytes"] = max(_GIB, _cache_bytes(family, spec, card))
+    if not {"enforce_eager", "speculative_config", "max_cudagraph_capture_size"} & spec.config.arguments.keys():
+        settings["compilation_config"] = {"cudagraph_capture_sizes": _graph_sizes(max_sequences(spec))}
     return settings
 
 
@@ -27,15 +60,25 @@ def max_sequences(spec: EngineSpec) -> int:
     return spec.config.arguments.get("max_num_seqs", spec.sequences if spec.device == "gpu" else 32)
 
 
-def _prefix_cache(family: Family, spec: EngineSpec) -> dict[str, Any]:
-    """A recurrent layer's state is kept only where a prompt ends, and keeping it costs every request a further step."""
-    given = spec.config.arguments.get("enable_prefix_caching")
-    if not state_bytes(family) or spec.tapped_layers:
-        return {}
-    if not (spec.shares_prefixes if given is None else given):
-        return {"enable_prefix_caching": False}
-    # Requests go ahead of the primers, so that they find the state before later ones push it out.
-    return {"enable_prefix_caching": True, "prefix_match_unit": MATCH_UNIT, "scheduling_policy": "priority"}
+def wants_primers(family: Family, spec: EngineSpec) -> bool:
+    """vLLM keeps a recurrent layer's state only where a prompt ends, so a shared prefix must be a prompt of its own."""
+    caches = spec.config.arguments.get("enable_prefix_caching", spec.shares_prefixes)
+    return bool(caches and state_bytes(family) and not spec.tapped_layers)
+
+
+def _graph_sizes(sequences: int) -> list[int]:
+    """Up to a full batch, where vLLM's own stop at 512, and fewer of them, since each adds to the start."""
+    sizes = [1, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, sequences, 64)]
+    return [*(size for size in sizes if size < sequences), sequences]
+
+
+def _cache_bytes(family: Family, spec: EngineSpec, card: int) -> int:
+    """On each GPU."""
+    if given := spec.config.arguments.get("kv_cache_memory_bytes"):
+        return given
+    tensor, pipeline = spec.config.ranks
+    weights = weight_bytes(family) / (tensor * pipeline) * (0.6 if spec.config.fp8 else 1)
+    return int(card * spec.gpu_memory - weights - _WORKING_BYTES)
 
 
 def _cpu_cache_bytes(family: Family, spec: EngineSpec) -> int:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pipeline.errors import RowError
 from pipeline.keys import hash_bytes, hash_values
 from pipeline.media.config import MediaConfig
+from pipeline.media.isolation import may_crash
 from pipeline.media.sniff import kind_of_bytes
 from pipeline.records import MediaInfo, MediaKind
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 
+@may_crash
 def decode(data: bytes, kind: MediaKind, config: MediaConfig) -> np.ndarray:
     """[height, width, 3] uint8 in sRGB and upright, or [samples] float32 mono at 16 kHz. It may be read-only."""
     import numpy as np
@@ -24,6 +26,7 @@ def decode(data: bytes, kind: MediaKind, config: MediaConfig) -> np.ndarray:
     return audio.decode(data, config) if kind == "audio" else np.asarray(images.decode(data, config))
 
 
+@may_crash
 def identify(
     data: bytes, config: MediaConfig, by: str = "pixels", digest: str | None = None, look: bool = False
 ) -> MediaInfo:

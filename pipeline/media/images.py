@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from pipeline.errors import RowError
 from pipeline.keys import hash_bytes
-from pipeline.media import jpeg
+from pipeline.media import jpeg, tiff
 from pipeline.media.colour import to_srgb
 from pipeline.media.config import MediaConfig
 from pipeline.media.repair import drop_metadata
@@ -84,6 +84,8 @@ def _read(data: bytes, config: MediaConfig, use: Callable[[Image.Image, int], T]
     limit = f"media.max_pixels ({config.max_pixels:,})"
     try:
         image = Image.open(io.BytesIO(data), formats=_formats(data[4:8] == b"ftyp"))
+        if image.format == "TIFF":
+            tiff.seek_only_page(image, data)
         if image.width * image.height > config.max_pixels:
             raise RowError("too_large", f"its {image.width} x {image.height} pixels are more than {limit}")
         return use(image, _orientation(image, data))

@@ -17,12 +17,18 @@ _IMAGE = re.compile(
 _AUDIO = re.compile(
     rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|FORM....AIF|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", re.DOTALL
 )
+# MP4 and QuickTime, Matroska and WebM, AVI, Flash, Windows Media, and MPEG's two streams.
+_VIDEO = (
+    rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01"
+    rb"|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
+)
 _OTHERS = (
     (rb"(?is).{0,200}<svg", "an SVG drawing"),
     (rb"(\xef\xbb\xbf)?\s*<", "a web page"),
     (rb"version https://git-lfs", "a Git LFS pointer"),
-    (rb"%PDF", "a PDF"),
-    (rb"(?s)....ftyp", "MP4 video or audio"),
+    (rb"(?s).{0,200}%PDF-", "a PDF"),
+    (rb"(?s)....ftypM4[AB] ", "MP4 audio"),
+    (_VIDEO, "a video"),
     (rb"[\t\n\r -~]+\Z", "text"),
 )
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from ray.exceptions import RayError
 
 from pipeline import tables
 from pipeline.errors import MmpipeError
+from pipeline.media.isolation import isolated
 from pipeline.runtime.tuning import freeze_imports, keep_freed_memory
 from pipeline.stages.parcels import pack, unpack
 
@@ -72,9 +73,17 @@ def map_blocks(dataset: Dataset, function: Callable[..., Any], *arguments: objec
 def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa.Table]:
     keep_freed_memory()
     for value in unpack(block):
-        yield pack(function(value))
+        with careful_if_retried():
+            result = function(value)
+        yield pack(result)
     if "torch" in sys.modules:
         freeze_imports()
+
+
+def careful_if_retried() -> AbstractContextManager[None]:
+    """Ray runs a task again when its worker dies, and a picture may be the cause. It has no public call for this."""
+    worker = ray._private.worker.global_worker
+    return isolated() if worker.connected and worker.core_worker.get_current_task_attempt_number() else nullcontext()
 
 
 def results(dataset: Dataset) -> Generator[Any, None, None]:

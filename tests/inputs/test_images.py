@@ -7,7 +7,7 @@ import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageFile
+from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
 
 from pipeline.errors import ConfigError, RowError
 from pipeline.keys import hash_bytes
@@ -148,8 +148,42 @@ def test_a_colour_profile_is_honoured(kind):
 
 def test_an_animation_gives_its_first_frame():
     frames = [Image.new("RGB", (4, 4), colour) for colour in ("red", "blue")]
-    for kind in ("GIF", "PNG", "TIFF"):
+    for kind in ("GIF", "PNG"):
         assert see(encode(frames[0], kind, save_all=True, append_images=frames[1:]))[0, 0].tolist() == [255, 0, 0]
+
+
+def tiff_of(*parts, **options):
+    """Each part is an image and its tags."""
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for image, tags in parts:
+            image.save(writer, "TIFF", tiffinfo=tags, **options)
+            writer.newFrame()
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("by", ["pixels", "bytes"])
+@pytest.mark.parametrize("options", [{}, {"big_tiff": True}], ids=["TIFF", "BigTIFF"])
+def test_a_tiff_of_several_pages_is_an_error_that_counts_them(by, options):
+    page = Image.fromarray(quadrants())
+    data = tiff_of((page, {254: 2}), (page.reduce(4), {254: 3}), (page, {}), (page.reduce(2), {}), **options)
+    with pytest.raises(RowError, match="TIFF of 3 pages"):
+        identify(data, DEFAULTS, by)
+
+
+@pytest.mark.parametrize("tags", [{254: 1}, {254: 4}, {255: 2}], ids=["reduced", "mask", "reduced, the old way"])
+def test_a_thumbnail_or_mask_is_no_page(tags):
+    page = Image.fromarray(quadrants())
+    parts = [(page, {}), (page.reduce(4), tags)]
+    for data in (tiff_of(*parts), tiff_of(*reversed(parts))):
+        assert np.array_equal(see(data), quadrants())
+
+
+@pytest.mark.parametrize("link", [8, 9, 2**32 - 1], ids=["a loop", "nonsense", "past the end"])
+def test_a_broken_link_after_a_tiffs_only_page_is_ignored(link):
+    data = encode(quadrants(), "TIFF")
+    end = 10 + 12 * int.from_bytes(data[8:10], "little")
+    assert np.array_equal(see(data[:end] + struct.pack("<I", link) + data[end + 4 :]), quadrants())
 
 
 @pytest.mark.parametrize(
@@ -213,6 +247,13 @@ def test_a_cut_jpeg_that_was_padded_or_closed_is_an_error(mode, options):
         (b"", "empty"),
         (b"<!DOCTYPE html><html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1", "LFS"),
+        (b"%PDF-1.7\n%\xe2\xe3", "a PDF"),
+        (b"\0\0\0\x20ftypisom\0\0\2\0", "a video"),
+        (b"\0\0\0\x14ftypqt  ", "a video"),
+        (b"\x1a\x45\xdf\xa3\x9f\x42\x86", "a video"),
+        (b"RIFF\x10\0\0\0AVI LIST", "a video"),
+        (b"\0\0\0\x1cftypM4A ", "MP4 audio"),
+        (b"\0\0\0\x1cftypheic", "header is damaged"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "text"),
     ],
 )

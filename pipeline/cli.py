@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from pipeline import __version__
 from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
 from pipeline.k8s import command as k8s
+from pipeline.terminal import escape_controls
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ def _terminate(*_: object) -> None:
 
 
 def _complain(message: str) -> None:
-    print(f"mmpipe: {_redact(message)}", file=sys.stderr)
+    print(f"mmpipe: {escape_controls(_redact(message))}", file=sys.stderr)
 
 
 def _redact(message: object) -> str:
@@ -125,7 +126,7 @@ def _job(arguments: argparse.Namespace) -> Job:
 
 
 def _show(arguments: argparse.Namespace, text: object, record: object, failure: str | None = None) -> int:
-    print(json.dumps(record, default=str) if arguments.json else text)
+    print(json.dumps(record, default=str) if arguments.json else escape_controls(str(text)))
     if failure:
         raise MmpipeError(failure)
     return 0
@@ -135,13 +136,19 @@ def _run(arguments: argparse.Namespace) -> int:
     """Answer every row and publish the output. Running it again resumes."""
     job = _job(arguments)
     from pipeline import flow
+    from pipeline.summary import Summary
 
+    summary = Summary()
     try:
-        summary = flow.run(job)
+        flow.run(job, summary=summary)
     except OutputBusyError as busy:
         if not arguments.skip_if_busy:
             raise
         return _show(arguments, f"Skipped. {_redact(busy)}", {"skipped": _redact(busy)})
+    except Exception:
+        if arguments.json and summary.error:
+            _show(arguments, summary, summary.as_dict())
+        raise
     return _show(arguments, summary, summary.as_dict(), summary.failure)
 
 

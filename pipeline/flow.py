@@ -2,68 +2,93 @@
 
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
 from pipeline import output, storage
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
 from pipeline.job import Job
 from pipeline.planner import Planner
 from pipeline.progress import Progress
-from pipeline.publisher import Publisher
+from pipeline.publisher import Publisher, record_failure
 from pipeline.recipe import Recipe
-from pipeline.records import Shard
 from pipeline.runtime import dataflow
 from pipeline.runtime.chatter import chatter_to
 from pipeline.runtime.host import Host
 from pipeline.sources import discover
+from pipeline.state.answers import AnswerStore
 from pipeline.state.census import count_distinct, stored_counts
+from pipeline.state.changes import spelled_as_stored
+from pipeline.state.damage import mending
 from pipeline.state.folder import StateFolder
-from pipeline.state.lease import Lease
+from pipeline.state.lease import Lease, live_holder
 from pipeline.state.manifest import Manifest
 from pipeline.summary import Plan, Summary, Totals
 from pipeline.waves import Waves
 
 
-def run(job: Job, host: Host | None = None) -> Summary:
+def run(job: Job, host: Host | None = None, summary: Summary | None = None) -> Summary:
+    """A caller that passes `summary` keeps it when the run raises."""
     if job.output is None:
         raise ConfigError("The job names no output: pass --output or set output.uri.")
     started, progress = time.monotonic(), Progress()
     state = _state_folder(job.output.uri, job.output.state)
+    summary = summary or Summary()
+    summary.output = storage.redact(state.output)
+    try:
+        mending(state, progress.say, partial(_run, job, host or Host(), state, progress, summary, started))
+    except (ConfigError, OutputBusyError):
+        raise
+    except Exception as error:
+        summary.error = storage.redact(str(error) if isinstance(error, MmpipeError | OSError) else repr(error))
+        summary.seconds = _seconds(summary, progress, started)
+        record_failure(state, summary)
+        raise
+    return summary
+
+
+def _run(job: Job, host: Host, state: StateFolder, progress: Progress, summary: Summary, started: float) -> None:
     stored = _load_manifest(state)
-    shards = _discover(job, stored)
-    recipe = Recipe.resolve(job)
-    planner = Planner(recipe, state, stored, shards, progress)
-    state.create()
+    planner = _make_planner(job, state, stored, progress)
     with (
         Lease(state, job.run.lease_seconds, lambda: str(progress.current or "starting")) as claim,
         chatter_to(storage.join(state.output, output.LOG)),
         ExitStack() as stack,
     ):
         if (latest := Manifest.load(state)) != stored:  # the last holder published while we waited
-            planner = Planner(recipe, state, latest, _discover(job, latest), progress)
+            planner = _make_planner(job, state, latest, progress)
+        planner.review()
         publisher = Publisher(planner, claim)
-        waves = Waves(planner, stack, host or Host())
-        summary = Summary(output=storage.redact(state.output))
-        waves.answer(publisher, summary)
+        waves = Waves(planner, stack, host)
+        try:
+            waves.answer(publisher, summary)
+        finally:
+            _count_rows(summary, planner)
+        publisher.remove_rows(summary)
         _add_totals(summary, planner, waves, started)
         summary.find_slowest_stage(waves.busy)
         publisher.finish(summary)
-    return summary
 
 
 def plan(job: Job) -> Plan:
     """Index into the output's state, where a run finds it again, or else into a temporary folder."""
     started, progress = time.monotonic(), Progress()
-    with tempfile.TemporaryDirectory(prefix="mmpipe-") as scratch, chatter_to(None), ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="mmpipe-") as scratch, chatter_to(None):
         state = _state_folder(job.output.uri, job.output.state) if job.output else StateFolder(scratch)
-        stored = _load_manifest(state)
-        shards = _discover(job, stored)
-        planner = Planner(Recipe.resolve(job), state, stored, shards, progress)
-        state.create()
+        return mending(state, progress.say, partial(_plan, job, state, progress, started))
+
+
+def _plan(job: Job, state: StateFolder, progress: Progress, started: float) -> Plan:
+    planner = _make_planner(job, state, _load_manifest(state), progress)
+    if not live_holder(state):
+        planner.review()
+    with ExitStack() as stack:
         waves = Waves(planner, stack, Host())
         result = waves.plan()
         _add_totals(result, planner, waves, started)
+    if planner.removals.are_allowed or not result.failure:
+        result.rows_removed = planner.removals.losses().total()
     if job.input.sample and result.rows:
         scale = sum(entry.indexed.rows_seen for entry in planner.entries if entry.indexed) / result.rows
         scale = 1 / job.input.sample if job.input.filter or job.input.limit else scale
@@ -83,15 +108,31 @@ def _load_manifest(state: StateFolder) -> Manifest:
         raise ConfigError(f"The job's output cannot be read: {error}.") from None
 
 
-def _discover(job: Job, stored: Manifest) -> list[Shard]:
-    return discover(job.input, [entry.shard for entry in stored.entries.values()], skip=job.own_folders)
+def _make_planner(job: Job, state: StateFolder, stored: Manifest, progress: Progress) -> Planner:
+    """Writes nothing until the job is known to fit the output."""
+    skipped: Counter[str] = Counter()
+    shards = discover(job.input, [entry.shard for entry in stored.entries.values()], job.own_folders, skipped)
+    planner = Planner(Recipe.resolve(spelled_as_stored(job, stored)), state, stored, shards, skipped, progress)
+    state.create()
+    if (earlier := StateFolder(state.output, stored.answers).answers) != state.answers:
+        try:
+            AnswerStore(state.answers).copy_from(AnswerStore(earlier))
+        except OSError as error:
+            if not job.run.update:
+                raise MmpipeError(
+                    f"output.state has changed, and the answers in {earlier} cannot be copied ({error}): "
+                    "mend that, or pass --update to go on without them."
+                ) from None
+    return planner
+
+
+def _count_rows(totals: Totals, planner: Planner) -> None:
+    totals.count(planner.entries, planner.unreadable, planner.skipped)
 
 
 def _add_totals(totals: Totals, planner: Planner, waves: Waves, started: float) -> None:
-    entries = planner.entries
-    totals.count(entries)
-    totals.shards_failed |= planner.unreadable
-    shards = [entry.indexed for entry in entries if entry.indexed]
+    _count_rows(totals, planner)
+    shards = [entry.indexed for entry in planner.entries if entry.indexed]
     counts = stored_counts(planner.state, shards)
     if counts is None:
         waves.connect()
@@ -100,8 +141,12 @@ def _add_totals(totals: Totals, planner: Planner, waves: Waves, started: float) 
     totals.media_unique, totals.requests_unique = counts["media_unique"], counts["requests_unique"]
     if waves.placement:
         totals.engine, totals.encoder_mode = waves.placement.backend, waves.placement.mode
+    totals.seconds = _seconds(totals, planner.progress, started)
+
+
+def _seconds(totals: Totals, progress: Progress, started: float) -> dict[str, float]:
     seconds = dict.fromkeys(("start", "index", "group"), 0.0)
     if isinstance(totals, Summary):
         seconds |= {"infer": 0.0, "assemble": 0.0}
-    seconds |= planner.progress.seconds | {"total": time.monotonic() - started}
-    totals.seconds = {name: round(value, 2) for name, value in seconds.items()}
+    seconds |= progress.seconds | {"total": time.monotonic() - started}
+    return {name: round(value, 2) for name, value in seconds.items()}

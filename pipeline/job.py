@@ -19,6 +19,10 @@ class OutputConfig:
     uri: str
     state: str | None = None  # where answers are kept, to share them between jobs
     keep_media: bool = False
+    max_removed: float = 0.5  # the share of the output's rows that one run may remove
+
+    def __post_init__(self) -> None:
+        require(0 <= self.max_removed <= 1, "output.max_removed is a share of the rows, from 0 to 1.")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class EncoderConfig:
 class RunConfig:
     update: bool = False  # redo an output whose settings differ
     retry_failed: bool = False
+    watch_media: bool = True  # notice when a file that a row points at is replaced
     max_error_rate: float = 1.0
     wave_shards: int | None = None  # in the first wave; later ones grow. Unset follows the CPUs
     partition_rows: int = 250_000  # requests in one shuffle partition

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,7 @@ from pipeline.keys import hash_values
 from pipeline.schemas import MARKS, user_columns
 from pipeline.sources import conform_columns, unify_columns
 from pipeline.state.folder import StateFolder
-from pipeline.state.manifest import Entry, Indexed, decode_schema
+from pipeline.state.manifest import Entry, Indexed, Published, decode_schema
 from pipeline.tasks.columns import public_errors, samples, task_columns
 
 SUCCESS = "_SUCCESS"
@@ -30,10 +30,44 @@ def part_name(shard_name: str) -> str:
     return f"part-{readable}-{hash_values(shard_name)[:12]}.parquet"
 
 
-def list_files(output: str) -> tuple[set[str], list[str]]:
-    """Our Parquet files, and any others that a reader of the folder would take for data."""
-    names = [name for name in storage.list_names(output) if not name.startswith(("_", "."))]
-    return set(filter(_PART.fullmatch, names)), [name for name in names if not _PART.fullmatch(name)]
+def list_files(output: str) -> tuple[dict[str, int], list[str]]:
+    """Our Parquet files with their sizes, and any others that a reader of the folder would take for data."""
+    listed = storage.walk(output, lambda name: not name.startswith(("_", ".")), 1)
+    ours = {name: entry.size for name, entry in sorted(listed.items()) if _PART.fullmatch(name)}
+    return ours, sorted(listed.keys() - ours.keys())
+
+
+@dataclass(frozen=True)
+class File:
+    """An output file as a run finds it."""
+
+    rows: int
+    published: Published | None  # its record, if it has one and fits it
+    damaged: bool = False
+
+
+def inspect_files(output: str, sizes: Mapping[str, int], entries: Iterable[Entry]) -> dict[str, File]:
+    """By name. Only a file whose size is not on record is opened."""
+    records = {part_name(entry.shard.name): entry for entry in entries}
+    files = {}
+    for name, entry in records.items():
+        if name in sizes and (record := entry.published) and record.size is not None:
+            fits = record.size == sizes[name]
+            files[name] = File(record.rows, record if fits else None, not fits)
+
+    def inspect(name: str) -> File:
+        try:
+            with tables.open_parquet(storage.join(output, name)) as parquet:
+                rows = parquet.metadata.num_rows
+        except (tables.DamagedFile, FileNotFoundError):
+            return File(0, None, damaged=True)
+        if not ((entry := records.get(name)) and entry.published):
+            return File(rows, None)
+        scan_id = entry.indexed.scan_id if entry.indexed else None
+        return File(rows, replace(entry.published, rows=rows, size=sizes[name], scan_id=scan_id))
+
+    unknown = [name for name in sizes if name not in files]
+    return files | dict(zip(unknown, tables.in_threads(inspect, unknown), strict=True))
 
 
 def unified_columns(entries: Iterable[Entry]) -> pa.Schema:
@@ -86,13 +120,10 @@ class OutputFormat:
             start += size
         results["error"] = reduce(tables.first_valid, errors)
 
-        table = rows.select(["row_id", "source", "source_row"]).replace_schema_metadata()
+        first = {name: rows[name] for name in ("row_id", "source", "source_row")}
         passed = conform_columns(user_columns(rows), self.columns)
-        names = _free_names(passed.column_names, [*table.column_names, *results])
-        for field, name, column in zip(passed.schema, names, passed.columns, strict=True):
-            table = table.append_column(pa.field(name, field.type), column)
-        for name, column in results.items():
-            table = table.append_column(name, column)
+        names = _free_names(passed.column_names, [*first, *results])
+        table = pa.table(first | dict(zip(names, passed.columns, strict=True)) | results)
         retry = bool(pc.any(pc.struct_field(found["error"], "transient")).as_py())
         return Joined(table, settled.reshape(slots, len(rows)).all(axis=0), retry)
 

@@ -1,21 +1,24 @@
 """Steps 1 and 2, on CPUs: which shards need work, and which requests need a GPU."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from pipeline import output, storage
+from pipeline import output, storage, tables
 from pipeline.errors import ConfigError, ShardError
 from pipeline.keys import hash_values
+from pipeline.misfits import Misfits
 from pipeline.progress import Progress, Stage
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
+from pipeline.removals import Removals
 from pipeline.runtime import dataflow
 from pipeline.stages.group import UNDER_WAY, Grouper, Work
 from pipeline.stages.index import Indexer
 from pipeline.stages.marks import Marker
 from pipeline.state.changes import refuse_changes, stored_settings, stored_source
-from pipeline.state.folder import StateFolder
+from pipeline.state.folder import SUFFIX, StateFolder
+from pipeline.state.links import replacement_finder
 from pipeline.state.manifest import Entry, Indexed, Manifest
 from pipeline.tasks.prompts import Prompter
 
@@ -33,25 +36,66 @@ class Planner:
         state: StateFolder,
         stored: Manifest,
         shards: Sequence[Shard],
+        skipped: Mapping[str, int],  # files that are in no shard, by suffix
         progress: Progress,
     ) -> None:
-        self.recipe, self.state, self.progress = recipe, state, progress
+        self.recipe, self.state, self.skipped, self.progress = recipe, state, skipped, progress
         self.run = uuid.uuid4().hex
         self.unreadable: dict[str, str] = {}  # shard name to reason
-        self.files, foreign = output.list_files(state.output)
+        sizes, foreign = output.list_files(state.output)
         if foreign and not stored.settings:
             raise ConfigError(
                 f"The output {state.output} already holds {foreign[0]!r}, which mmpipe did not write: "
                 "choose an empty folder."
             )
+        self.files = output.inspect_files(state.output, sizes, stored.entries.values())
         self.manifest = Manifest(stored_settings(recipe), state.shared, stored_source(recipe.job))
+        self._stored = stored
+        self._tables = {name.removesuffix(SUFFIX) for name in storage.list_names(state.path("index"))}
         for shard in shards:
-            entry = stored.entries.get(shard.name, Entry(shard))
-            current = entry.indexed and entry.indexed.requests_id == recipe.requests_id(recipe.scan_id(shard))
-            published = entry.published if output.part_name(shard.name) in self.files else None
-            self.manifest.entries[shard.name] = Entry(shard, entry.indexed if current else None, published)
-        if self.files and not recipe.job.run.update:
+            file = self.files.get(output.part_name(shard.name))
+            published = file.published if file else None
+            self.manifest.entries[shard.name] = Entry(shard, self._stored_index(shard), published)
+        job = recipe.job
+        max_removed = job.output.max_removed if job.output and not job.run.update else None
+        self.removals = Removals(stored, self.files, self.manifest, self.unreadable, max_removed)
+        if self.files and not job.run.update:
             refuse_changes(stored, self.manifest)
+        self.removals.refuse_accidents()
+        self._misfits = Misfits(job)
+        self._said_no_media = False
+
+    def _stored_index(self, shard: Shard) -> Indexed | None:
+        indexed = self._stored.entries.get(shard.name, Entry(shard)).indexed
+        current = indexed and indexed.requests_id == self.recipe.requests_id(self.recipe.scan_id(shard))
+        return indexed if indexed and current and self._tables.issuperset(indexed.table_ids) else None
+
+    def review(self) -> None:
+        """Look for what has gone stale while its shard stayed the same. No other run may be writing."""
+        for name, file in self.files.items():
+            if file.damaged:
+                self.progress.say(f"{name} is not as it was written, so it is written again.")
+        if self.recipe.job.run.watch_media:
+            self._forget_replaced_media()
+        if all(entry.indexed for entry in self.manifest.entries.values()):
+            self._compare_shards()
+
+    def _forget_replaced_media(self) -> None:
+        earlier = [
+            (entry, was.indexed)
+            for name, entry in self.manifest.entries.items()
+            if (was := self._stored.entries.get(name)) and was.indexed and was.shard.version == entry.shard.version
+        ]
+        if downloads := sum(indexed.downloads for _, indexed in earlier):
+            self.progress.say(f"{downloads:,} file(s) came from the web, where a replaced one cannot be noticed.")
+        find = replacement_finder(self.state)
+        watched = [(entry, old) for entry, old in earlier if old.links_id in self._tables]
+        replaced = tables.in_threads(lambda pair: find(pair[0].shard, str(pair[1].links_id)), watched)
+        for (entry, old), uri in zip(watched, replaced, strict=True):
+            if uri:
+                self.progress.say(f"{storage.redact(uri)} has changed, so {entry.shard.name} is read again.")
+                storage.remove([self.state.index_file(old.scan_id)])
+                entry.indexed = None
 
     @property
     def entries(self) -> list[Entry]:
@@ -63,7 +107,7 @@ class Planner:
         if not (entry.indexed and entry.published):
             return False
         retry_all = self.recipe.job.run.retry_failed and entry.published.rows_failed
-        return not (entry.indexed.retry or entry.published.retry or retry_all)
+        return not (entry.indexed.retry or entry.indexed.damage or entry.published.retry or retry_all)
 
     def waves(self, first: int | None) -> Iterator[list[Entry]]:
         """Index the shards that need work, and yield them a wave at a time: `first` of them, then more. None is all."""
@@ -146,7 +190,17 @@ class Planner:
                 self.unreadable[name] = str(outcome)
             else:
                 self.manifest.entries[name].indexed = outcome
+                self._refuse_short(self.manifest.entries[name], outcome)
             stage.advance()
+
+    def _refuse_short(self, entry: Entry, indexed: Indexed) -> None:
+        """Fewer rows from the very same file, or from an empty one, mean a transfer that failed."""
+        before = entry.published
+        if self.removals.are_allowed or not before or indexed.rows >= before.rows:
+            return
+        if indexed.scan_id == before.scan_id or not (entry.shard.size or entry.shard.detail):
+            reason = f"it gave {indexed.rows:,} rows where the output has {before.rows:,}; --update accepts that."
+            self.drop(entry.shard.name, f"{indexed.damage} So {reason}" if indexed.damage else reason)
 
     def _index_first_rows(self, limit: int) -> list[Entry]:
         """Index ever larger groups of shards until they hold enough rows, and forget the shards after them."""
@@ -163,18 +217,27 @@ class Planner:
                     limit -= min(limit, entry.indexed.rows) if entry.indexed else 0
                     taken.append(entry)
         self.manifest.entries = {entry.shard.name: entry for entry in taken}
-        self.unreadable = {name: why for name, why in self.unreadable.items() if name in self.manifest.entries}
+        for name in self.unreadable.keys() - self.manifest.entries.keys():
+            del self.unreadable[name]
         return taken
 
     def _checked(self, wave: list[Entry]) -> list[Entry]:
-        """Refuse a job whose prompts do not fit the input's columns."""
+        """Refuse a job whose prompts do not fit the input's columns, or that would remove too much."""
         shards = [entry.indexed for entry in self.entries if entry.indexed]
         if any(indexed.rows_read for indexed in shards):
-            if not any(indexed.media_refs for indexed in shards):
-                self.progress.say("No row holds media. If some should, name their columns in input.media.")
             columns = output.unified_columns(self.entries).names
             for name, task in self.recipe.job.tasks.items():
                 Prompter(name, task).check_columns(columns)
                 if task.prompt is None and not task.embedding and not any(indexed.has_prompts for indexed in shards):
                     raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{name}.prompt.")
+        self._compare_shards()
+        self.removals.refuse_accidents()
         return [entry for entry in wave if entry.shard.name not in self.unreadable]
+
+    def _compare_shards(self) -> None:
+        self.unreadable |= self._misfits.among(list(self.manifest.entries.values()))
+        shards = [entry.indexed for entry in self.manifest.entries.values() if entry.indexed]
+        only_text = any(indexed.rows_read for indexed in shards) and not any(indexed.media_refs for indexed in shards)
+        if only_text and not self._said_no_media:
+            self.progress.say("No row holds media. If some should, name their columns in input.media.")
+            self._said_no_media = True

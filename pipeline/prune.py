@@ -21,10 +21,14 @@ def prune(uri: str) -> dict[str, int]:
     files = store.files()  # listed first: a job that joins later writes files that we leave alone
     with ExitStack() as stack:
         used: dict[StateFolder, list[Indexed]] = {}
-        for user in {state, *state.sharers()}:
-            if storage.list_names(user.root):
-                stack.enter_context(Lease(user, RunConfig.lease_seconds))
-                used[user] = _current_index(user)
+        for user, record in {state: None, **state.sharers()}.items():
+            if not storage.list_names(user.root):
+                raise ConfigError(
+                    f"{user.output} shares these answers and cannot be found, so nothing was pruned: "
+                    f"make it reachable, or delete {record} if it is gone for good."
+                )
+            stack.enter_context(Lease(user, RunConfig.lease_seconds))
+            used[user] = _current_index(user)
         stack.enter_context(chatter_to(None))
         stack.enter_context(cluster.connected())
         requests = [user.index_file(shard.asked_id) for user, shards in used.items() for shard in shards]
@@ -40,7 +44,7 @@ def prune(uri: str) -> dict[str, int]:
 
 def _current_index(state: StateFolder) -> list[Indexed]:
     entries = Manifest.load(state).entries.values()
-    if not all(entry.indexed for entry in entries):
+    if not entries or not all(entry.indexed for entry in entries):
         raise ConfigError(
             f"{state.output} has shards that are not indexed, so the answers that it needs are unknown: "
             "finish its run before pruning."

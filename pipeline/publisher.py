@@ -2,48 +2,64 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 
 from pipeline import output, storage
+from pipeline.errors import MmpipeError
 from pipeline.planner import Planner
 from pipeline.runtime import dataflow
+from pipeline.sources.discovery import source_of
 from pipeline.stages.assemble import Assembler, Part
-from pipeline.state.lease import Claim
+from pipeline.state.folder import StateFolder
+from pipeline.state.lease import Claim, live_holder
 from pipeline.state.manifest import Entry
 from pipeline.summary import Summary
+
+_VERDICT = (output.SUCCESS, output.SUMMARY)
 
 
 class Publisher:
     def __init__(self, planner: Planner, claim: Claim) -> None:
         self._planner, self._claim = planner, claim
-        self._state = planner.state
+        self._state, self._removals = planner.state, planner.removals
+        self._ready: set[str] = set()  # held shards that have all their answers
 
     def save_manifest(self) -> None:
         self._claim.verify()
-        self._planner.manifest.save(self._state)
+        self._removals.manifest_to_save().save(self._state)
 
     def outdated(self, retried: Collection[str] = ()) -> list[Entry]:
         """The indexed shards whose file is missing or outdated, as when a new shard adds a column."""
         entries = self._planner.entries
         layouts = output.layouts(entries, output.unified_columns(entries))
+        held = self._removals.held()
         return [
             entry
             for entry in entries
+            if entry.shard.name not in self._ready or source_of(entry.shard) not in held
             if not entry.published
             or entry.published.layout != layouts[entry.shard.name]
             or (entry.shard.name in retried and not self._planner.is_done(entry))
         ]
 
     def publish(self, entries: list[Entry]) -> list[Entry]:
-        """Write these shards' files. Returns the shards that still lack answers."""
-        planner = self._planner
+        """Write these shards' files, but for those that would lose rows. Returns the shards that lack answers."""
+        planner, held = self._planner, self._removals.held()
+        entries = [entry for entry in entries if entry.shard.name not in planner.unreadable]
+        if not entries:
+            return []
         columns = output.unified_columns(planner.entries)
         layouts = output.layouts(entries, columns)
         parts = []
         for entry in entries:
             assert entry.indexed
-            name, before = entry.shard.name, entry.published
-            parts.append(Part(output.part_name(name), entry.indexed, layouts[name], before.digest if before else None))
-            entry.published = None  # until its task reports, the file may be either version
+            name, digest = entry.shard.name, entry.published.digest if entry.published else None
+            parts.append(
+                Part(output.part_name(name), entry.indexed, layouts[name], digest, source_of(entry.shard) in held)
+            )
+            self._ready.discard(name)
+            if not parts[-1].held:
+                entry.published = None  # until its task reports, the file may be either version
         self.save_manifest()
         self._begin_changes()
 
@@ -54,20 +70,38 @@ class Publisher:
         steps = [("bucket", assembler.find_answers), ("shard", assembler.publish)]
         with planner.progress.stage("assemble", len(parts), "files") as stage:
             for position, published in dataflow.exchange(range(len(parts)), assembler.read, steps, partitions):
-                entries[position].published = published
+                if not parts[position].held:
+                    entries[position].published = published
+                elif published:
+                    self._ready.add(entries[position].shard.name)
                 stage.advance(published is not None)
         self.save_manifest()
-        for entry in entries:
-            if planner.is_done(entry):
+        lacking = []
+        for entry, part in zip(entries, parts, strict=True):
+            if not (entry.shard.name in self._ready if part.held else entry.published):
+                lacking.append(entry)
+            elif not part.held and planner.is_done(entry):
                 storage.remove_tree(self._state.staging(planner.recipe.scan_id(entry.shard)))
-        return [entry for entry in entries if not entry.published]
+        return lacking
+
+    def remove_rows(self, summary: Summary) -> None:
+        """Write the files that lose rows, once all else has succeeded. `finish` deletes those that lose all."""
+        lost = self._removals.losses().total()
+        if summary.failure and not self._removals.are_allowed:
+            if lost:
+                self._planner.progress.say(f"{lost:,} row(s) have left the input, but stay until a run succeeds.")
+            return
+        summary.rows_removed = lost
+        self._removals.allow()
+        if self.publish([entry for entry in self._planner.entries if entry.shard.name in self._ready]):
+            raise MmpipeError("Answers vanished from the state while the run used them; run again.")
 
     def finish(self, summary: Summary) -> None:
         """Remove what the input no longer holds, then write the summary and, last, the success marker."""
-        if summary.failure or self._orphans():
+        if summary.failure or self._removals.removable(self._planner.files):
             self._begin_changes()
         self.save_manifest()
-        self._write(output.SUMMARY, json.dumps(summary.as_dict(), indent=2).encode() + b"\n")
+        self._write(output.SUMMARY, _encoded(summary))
         if not summary.failure:
             self._write(output.SUCCESS, b"")
 
@@ -75,14 +109,22 @@ class Publisher:
         self._claim.verify()
         storage.write_bytes(storage.join(self._state.output, name), data)
 
-    def _orphans(self) -> set[str]:
-        """The files of shards that have left the input."""
-        return self._planner.files - set(map(output.part_name, self._planner.manifest.entries))
-
     def _begin_changes(self) -> None:
-        """Orphans go before new files come: a shard that was renamed would otherwise show twice."""
-        orphans = self._orphans()
+        """A file that was cut into other shards loses its old parts first, or its rows would show twice."""
+        removable = self._removals.removable(self._planner.files)
         self._claim.verify()
-        storage.remove([storage.join(self._state.output, output.SUCCESS)])
-        storage.remove([storage.join(self._state.output, name) for name in orphans])
-        self._planner.files -= orphans
+        storage.remove([storage.join(self._state.output, name) for name in (*_VERDICT, *removable)])
+        for name in removable:
+            del self._planner.files[name]
+
+
+def record_failure(state: StateFolder, summary: Summary) -> None:
+    """Replace the last run's verdict, however early this one failed. Removing works on a full disk too."""
+    with suppress(OSError):
+        if storage.list_names(state.root) and not live_holder(state):
+            storage.remove([storage.join(state.output, name) for name in _VERDICT])
+            storage.write_bytes(storage.join(state.output, output.SUMMARY), _encoded(summary))
+
+
+def _encoded(summary: Summary) -> bytes:
+    return json.dumps(summary.as_dict(), indent=2).encode() + b"\n"

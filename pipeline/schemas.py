@@ -71,5 +71,7 @@ MARKS = pa.schema([("representative", pa.string()), ("copies", pa.int64())])
 def user_columns(rows: pa.Table) -> pa.Table:
     """The user's part of a scanned table, under its own names."""
     names = [name for name in rows.schema.names if name.startswith(USER_PREFIX)]
+    if not names:
+        return rows.select([])  # the calls below forget how many rows a table without columns has
     columns = rows.select(names).rename_columns([name.removeprefix(USER_PREFIX) for name in names])
     return columns.replace_schema_metadata()

@@ -49,7 +49,7 @@ class Snapshot:
         self.tasks: dict[str, dict[str, Any]] = self.manifest.settings.get("tasks", {})
         self.columns = output.unified_columns(entries)
         self._layouts = output.layouts(entries, self.columns)
-        self._files = set(storage.list_names(self.state.output))
+        self._sizes = {name: file.size for name, file in storage.walk(self.state.output, lambda _: True, 1).items()}
         self.shards = [IndexedShard(e.shard, e.indexed, self._published_failures(e)) for e in entries if e.indexed]
 
     @property
@@ -61,7 +61,7 @@ class Snapshot:
         holder = live_holder(self.state)
         shards = len(self.manifest.entries)
         published = sum(shard.rows_failed is not None for shard in self.shards)
-        finished = output.SUCCESS in self._files and published == shards
+        finished = output.SUCCESS in self._sizes and published == shards
         name = "running" if holder else "finished" if finished else "unfinished"
         rows = sum(shard.indexed.rows for shard in self.shards)
         return Status(name, holder["progress"] if holder else None, shards, published, rows)
@@ -127,7 +127,8 @@ class Snapshot:
 
     def _published_failures(self, entry: Entry) -> int | None:
         name, published = entry.shard.name, entry.published
-        if published and published.layout == self._layouts[name] and output.part_name(name) in self._files:
+        size = self._sizes.get(output.part_name(name))
+        if size and published and published.layout == self._layouts[name] and published.size in (size, None):
             return published.rows_failed
         return None
 

@@ -1,6 +1,7 @@
 """The figures of a plan or a run, as JSON and in words."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -25,6 +26,8 @@ class Totals:
     shards: int = 0
     rows: int = 0
     rows_failed: int = 0
+    rows_removed: int = 0  # from the output, since they have left the input
+    files_skipped: dict[str, int] = field(default_factory=dict)  # files and archives' members in no row, by suffix
     media_refs: int = 0
     media_unique: int = 0
     requests: int = 0
@@ -33,21 +36,32 @@ class Totals:
     encoder_mode: str | None = None
     shards_failed: dict[str, str] = field(default_factory=dict)  # name to reason
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    error: str | None = None  # what stopped the run before its end
 
-    def count(self, entries: Iterable[Entry]) -> None:
+    def count(self, entries: Iterable[Entry], unreadable: Mapping[str, str], skipped: Mapping[str, int]) -> None:
+        """`skipped` counts the files that are in no shard."""
+        self.shards = self.rows = self.rows_failed = self.media_refs = self.requests = 0
+        self.shards_failed, left_out = dict(unreadable), Counter(skipped)
         for entry in entries:
             if entry.indexed:
+                left_out.update(entry.indexed.skipped)
                 self.shards += 1
                 self.rows += entry.indexed.rows
-                self.rows_failed += (entry.published or entry.indexed).rows_failed
+                written = (
+                    entry.published if entry.published and entry.published.scan_id == entry.indexed.scan_id else None
+                )
+                self.rows_failed += (written or entry.indexed).rows_failed
                 self.media_refs += entry.indexed.media_refs
                 self.requests += entry.indexed.requests
                 if entry.indexed.damage:
                     self.shards_failed[entry.shard.name] = entry.indexed.damage
+        self.files_skipped = dict(left_out.most_common())
 
     @property
     def failure(self) -> str | None:
         """Why the exit status is 1, if it is."""
+        if self.error:
+            return self.error
         if self.shards_failed:
             name, reason = next(iter(self.shards_failed.items()))
             return f"{len(self.shards_failed)} shard(s) could not be read in full. {name}: {reason}"
@@ -56,11 +70,14 @@ class Totals:
         return None
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"error": self.failure}
 
-    def _table(self, media: str, requests: str) -> list[str]:
+    def _table(self, removed: str, media: str, requests: str) -> list[str]:
+        skipped = ", ".join(f"{count:,} {kind or 'without a suffix'}" for kind, count in self.files_skipped.items())
         return [
-            f"Rows      {self.rows:,} in {self.shards:,} shard(s), {self.rows_failed:,} failed",
+            f"Rows      {self.rows:,} in {self.shards:,} shard(s), {self.rows_failed:,} failed"
+            + (f", {self.rows_removed:,} {removed}" if self.rows_removed else ""),
+            *([f"Skipped   files that are in no row: {skipped}"] if skipped else []),
             f"Media     {self.media_refs:,} in all, {self.media_unique:,} distinct, {media}",
             f"Requests  {self.requests:,} in all, {self.requests_unique:,} distinct, {requests}",
         ]
@@ -78,6 +95,7 @@ class Plan(Totals):
 
     def __str__(self) -> str:
         lines = self._table(
+            "to remove",
             f"{self.media_to_encode:,} to encode{_saved(self.media_to_encode, self.media_refs)}",
             f"{self.requests_to_generate:,} to generate{_saved(self.requests_to_generate, self.requests)}",
         )
@@ -115,6 +133,7 @@ class Summary(Totals):
 
     def __str__(self) -> str:
         lines = self._table(
+            "removed",
             f"{self.media_encoded:,} encoded{_saved(self.media_encoded, self.media_refs)}",
             f"{self.requests_generated:,} generated{_saved(self.requests_generated, self.requests)}",
         )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,11 +13,35 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline import storage
+from pipeline.errors import MmpipeError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _NOTE = b"mmpipe"
+
+
+class DamagedFile(MmpipeError):
+    """A Parquet file of our own cannot be parsed."""
+
+    def __init__(self, uri: str) -> None:
+        super().__init__(uri)
+        self.uri = uri
+
+    def __str__(self) -> str:
+        return f"{self.uri} is damaged: delete it and run the job again, which redoes what it held."
+
+
+@contextmanager
+def open_parquet(uri: str) -> Iterator[pq.ParquetFile]:
+    with storage.open_file(uri) as file:
+        try:
+            yield pq.ParquetFile(file)
+        except (pa.ArrowInvalid, OSError) as error:
+            # Arrow reports bad data as a bare OSError too. A failure of storage has a type or a number.
+            if isinstance(error, OSError) and (type(error) is not OSError or error.errno):
+                raise
+            raise DamagedFile(uri) from None
 
 
 def to_parquet(table: pa.Table, note: object = None, row_group_size: int | None = None) -> bytes:
@@ -29,15 +54,15 @@ def to_parquet(table: pa.Table, note: object = None, row_group_size: int | None 
 
 
 def read_table(uri: str, columns: Sequence[str] | None = None) -> pa.Table:
-    with storage.open_file(uri) as file:
-        return pq.ParquetFile(file).read(columns)
+    with open_parquet(uri) as parquet:
+        return parquet.read(columns)
 
 
 def read_note(uri: str) -> Any:
     """The note in a file's footer, or None if there is no such file."""
     try:
-        with storage.open_file(uri) as file:
-            return note_of(pq.read_schema(file))
+        with open_parquet(uri) as parquet:
+            return note_of(parquet.schema_arrow)
     except FileNotFoundError:
         return None
 

@@ -79,5 +79,5 @@ def _add_examples(examples: dict[str, list[dict[str, Any]]], failed: pa.Table) -
 def _read_summary(snapshot: Snapshot) -> dict[str, Any] | None:
     try:
         return json.loads(storage.read_bytes(storage.join(snapshot.state.output, output.SUMMARY)))
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):
         return None

@@ -67,11 +67,11 @@ def unify_columns(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
 def conform_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table with exactly the schema's columns. Those that it lacks are null."""
     columns = []
+    own = dict(zip(table.column_names, table.columns, strict=True))
     for field in schema:
-        if field.name not in table.column_names:
+        if (column := own.get(field.name)) is None:
             columns.append(pa.chunked_array([pa.nulls(len(table), field.type)]))
             continue
-        column = table[field.name]
         try:
             columns.append(column if column.type == field.type else _cast(column, field.type))
         except (pa.ArrowException, OverflowError) as error:

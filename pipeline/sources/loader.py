@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import posixpath
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -21,6 +24,18 @@ if TYPE_CHECKING:
 
 Reference = Blob | bytes | str
 
+_versions: ContextVar[dict[str, str] | None] = ContextVar("versions", default=None)
+
+
+@contextmanager
+def noting_versions(versions: dict[str, str] | None) -> Iterator[None]:
+    """Loaders that are made inside note the version of each file that they read, by its URI."""
+    token = _versions.set(versions)
+    try:
+        yield
+    finally:
+        _versions.reset(token)
+
 
 class Loader:
     """Safe to share between threads."""
@@ -33,6 +48,7 @@ class Loader:
         self._limits = limits
         self._fetcher: Fetcher | None = None
         self._lock = threading.Lock()
+        self._versions = _versions.get()
 
     def close(self) -> None:
         if self._fetcher is not None:
@@ -87,12 +103,15 @@ class Loader:
                     continue
             raise missing
 
-    def _read_allowed(self, uri: str) -> bytes:
-        uri = _canonical(uri)
+    def _read_allowed(self, path: str) -> bytes:
+        uri = _canonical(path)
         if not any(uri == place or uri.startswith(place.rstrip("/") + "/") for place in self._allowed):
             raise RowError("not_allowed", "it lies outside the input's folder: add its own to input.allow_paths")
-        if storage.is_local(uri):
-            check_size(storage.describe(uri).size, self._limits)
+        if storage.is_local(uri) or self._versions is not None:
+            entry = storage.describe(uri)
+            if self._versions is not None:  # a link may come to point elsewhere, so its own path is kept
+                self._versions[storage.absolute(path) if storage.is_local(uri) else uri] = entry.version
+            check_size(entry.size, self._limits)
         return storage.read_head(uri, self._limits.max_bytes + 1)
 
     def _fetch(self, url: str) -> bytes:

@@ -26,6 +26,7 @@ class Part:
     indexed: Indexed
     layout: str
     digest: str | None  # of the file that is there now
+    held: bool = False  # only find out whether it has all its answers
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Assembler:
             return None
         data = tables.to_parquet(joined.table)
         digest = hash_bytes(data)
-        if digest != part.digest:
+        if digest != part.digest and not part.held:
             self.claim.verify()
             storage.write_bytes(storage.join(self.state.output, part.name), data)
-        return Published(part.layout, digest, len(joined.table) - joined.table["error"].null_count, joined.retry)
+        rows = len(joined.table)
+        failed = rows - joined.table["error"].null_count
+        return Published(part.layout, digest, failed, joined.retry, rows, len(data), part.indexed.scan_id)

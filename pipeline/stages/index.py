@@ -1,6 +1,6 @@
 """Step 1: one shard to two small tables, its rows and its requests. A table that exists is not made again."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,9 +12,11 @@ from pipeline.keys import hash_bytes, hash_values
 from pipeline.recipe import Recipe
 from pipeline.records import Shard
 from pipeline.schemas import user_columns
+from pipeline.sources.loader import noting_versions
 from pipeline.stages.requests import build_requests
 from pipeline.stages.scan import rescan_rows, scan_shard
 from pipeline.state.folder import StateFolder
+from pipeline.state.links import store_links
 from pipeline.state.manifest import Indexed, encode_schema
 
 
@@ -32,10 +34,21 @@ class Indexer:
 
     def _index(self, shard: Shard) -> Indexed:
         scan_id, scanned = self._stored_scan(shard)
-        if scanned is None:
+        # Damage may have come about on the way, so such a scan is never taken as final.
+        if scanned is None or scanned["damage"] or self._lost_its_links(scanned):
             scan_id, scanned = self._scan(shard)
         elif scanned["retry"] or (self.recipe.job.run.retry_failed and scanned["failed"]):
             scanned = self._retry(shard, scan_id, scanned)
+        indexed = self._with_requests(scan_id, scanned)
+        return replace(indexed, links_id=scanned.get("links"), skipped=scanned.get("skipped", {}))
+
+    def _lost_its_links(self, scanned: dict[str, Any]) -> bool:
+        try:
+            return bool(scanned.get("links")) and not storage.describe(self.state.index_file(scanned["links"])).size
+        except FileNotFoundError:
+            return True
+
+    def _with_requests(self, scan_id: str, scanned: dict[str, Any]) -> Indexed:
         requests_id = self.recipe.requests_id(scan_id)
         digest = hash_values(requests_id, scanned["digest"])
         stored = tables.read_note(self.state.index_file(requests_id))
@@ -45,6 +58,7 @@ class Indexer:
         rows = tables.read_table(self.state.index_file(scan_id))
         requests = build_requests(rows, self.recipe)
         asked = pc.is_valid(requests["key"]).to_numpy().reshape(self.recipe.slots, len(rows))
+        media = pc.list_flatten(rows["media"])
         indexed = Indexed(
             scan_id,
             requests_id,
@@ -54,11 +68,12 @@ class Indexer:
             rows_seen=scanned["rows_seen"],
             rows_read=rows["error"].null_count,
             rows_failed=int((pc.is_valid(rows["error"]).to_numpy() | ~asked.all(axis=0)).sum()),
-            media_refs=len(pc.list_flatten(rows["media"])),
+            media_refs=len(media),
             requests=int(asked.sum()),
             has_prompts=rows["messages"].null_count < len(rows),
             damage=scanned["damage"],
             retry=scanned["retry"],
+            downloads=len(media) - pc.struct_field(media, "staged").null_count,
         )
         storage.write_bytes(self.state.index_file(requests_id), tables.to_parquet(requests, asdict(indexed)))
         return indexed
@@ -73,9 +88,13 @@ class Indexer:
 
     def _scan(self, shard: Shard) -> tuple[str, dict[str, Any]]:
         whole = self.recipe.scan_id(shard)
-        scan = scan_shard(shard, self.recipe.job, limit=self.limit, staging=self.state.staging(whole))
+        versions: dict[str, str] = {}
+        with noting_versions(versions if self.recipe.job.run.watch_media else None):
+            scan = scan_shard(shard, self.recipe.job, limit=self.limit, staging=self.state.staging(whole))
         scan_id = self.recipe.scan_id(shard, self.limit) if len(scan.table) == self.limit else whole
-        return scan_id, self._store(scan_id, scan.table, {"rows_seen": scan.rows_seen, "damage": scan.damage})
+        links = store_links(self.state, shard, versions, None)
+        known = {"rows_seen": scan.rows_seen, "damage": scan.damage, "skipped": scan.skipped, "links": links}
+        return scan_id, self._store(scan_id, scan.table, known)
 
     def _retry(self, shard: Shard, scan_id: str, scanned: dict[str, Any]) -> dict[str, Any]:
         """Read the failed rows again, and only those."""
@@ -83,8 +102,13 @@ class Indexer:
         rows = tables.read_table(self.state.index_file(scan_id)).replace_schema_metadata()
         again = pc.is_valid(rows["error"]) if job.run.retry_failed else pc.struct_field(rows["error"], "transient")
         places = rows["place"].filter(again).to_pylist()
-        retried = rescan_rows(shard, job, rows, places, self.state.staging(self.recipe.scan_id(shard)))
-        return scanned if retried["error"].equals(rows["error"]) else self._store(scan_id, retried, scanned)
+        versions: dict[str, str] = {}
+        with noting_versions(versions if job.run.watch_media else None):
+            retried = rescan_rows(shard, job, rows, places, self.state.staging(self.recipe.scan_id(shard)))
+        if retried["error"].equals(rows["error"]):
+            return scanned
+        links = store_links(self.state, shard, versions, scanned.get("links"))
+        return self._store(scan_id, retried, scanned | {"links": links})
 
     def _store(self, scan_id: str, rows: pa.Table, known: dict[str, Any]) -> dict[str, Any]:
         scanned = known | {

@@ -8,12 +8,12 @@ import re
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from pipeline import storage, tables
 from pipeline.errors import MmpipeError
@@ -70,6 +70,18 @@ class AnswerStore:
     def remove(self, files: Iterable[AnswerFile]) -> None:
         storage.remove([self._path(file) for file in files])
 
+    def copy_from(self, other: "AnswerStore") -> None:
+        """Other jobs may be using either store."""
+
+        def copy(file: AnswerFile) -> None:
+            with suppress(FileNotFoundError):  # merged into a file that the next listing shows
+                storage.write_bytes(self._path(file), storage.read_bytes(other._path(file)))
+
+        seen = set(self.files())
+        while fresh := set(other.files()) - seen:
+            tables.in_threads(copy, fresh)
+            seen |= fresh
+
     def read(self, file: AnswerFile) -> pa.Table:
         """A file's answers, or none if another job has merged it away."""
         try:
@@ -98,8 +110,7 @@ class AnswerStore:
         self, file: AnswerFile, wanted: pa.Array, prefixes: np.ndarray, columns: Sequence[str]
     ) -> pa.Table | None:
         try:
-            with storage.open_file(self._path(file)) as stream:
-                parquet = pq.ParquetFile(stream)
+            with tables.open_parquet(self._path(file)) as parquet:
                 groups = []
                 for group in range(parquet.num_row_groups):
                     bounds = parquet.metadata.row_group(group).column(0).statistics

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pipeline import storage
@@ -25,6 +25,12 @@ def stored_source(job: Job) -> dict[str, Any]:
     return json.loads(json.dumps(sections))
 
 
+def spelled_as_stored(job: Job, stored: Manifest) -> Job:
+    """The background's spelling is part of the names of stored tables, and `white` is `#ffffff`."""
+    media = replace(job.media, **stored.settings.get("media", {}))
+    return replace(job, media=media) if media.background_rgb == job.media.background_rgb else job
+
+
 def refuse_changes(stored: Manifest, new: Manifest) -> None:
     """New tasks, more rows and a moved input are additions. Anything else would replace or drop results."""
     old, settings = stored.settings, new.settings
@@ -32,6 +38,8 @@ def refuse_changes(stored: Manifest, new: Manifest) -> None:
         return
     tasks = {name: task for name, task in settings["tasks"].items() if name in old["tasks"]}
     changes = list(_differences(old, settings | {"tasks": tasks}))
+    if "dedupe" not in old:  # `by` decides every media key
+        changes += _differences(stored.source["dedupe"]["by"], new.source["dedupe"]["by"], "dedupe.by")
     for name in _SELECTION:
         before, now = stored.source["input"][name], new.source["input"][name]
         widened = not now or (name != "filter" and before is not None and now > before)

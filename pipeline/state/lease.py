@@ -23,6 +23,7 @@ from pipeline.errors import OutputBusyError
 from pipeline.state.folder import StateFolder
 
 _RENEWALS = 6  # in one lease period
+_held: set[str] = set()  # the tokens of this process's leases. A full disk can keep a file from saying "released"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,16 @@ class Lease:
         self._renewer = threading.Thread(target=self._renew, name="mmpipe-lease", daemon=True)
 
     def __enter__(self) -> Claim:
+        _held.add(self._token)
+        try:
+            self._take()
+        except BaseException:
+            _held.discard(self._token)
+            raise
+        self._renewer.start()
+        return self._claim
+
+    def _take(self) -> None:
         folder = self._state.path("lease")
         while True:
             last = _latest(folder)
@@ -69,12 +80,11 @@ class Lease:
                 break
         self._claim.verify()
         storage.remove([Claim(folder, number).uri for number in _numbers(folder) if number <= last.number])
-        self._renewer.start()
-        return self._claim
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._renewer.join()
+        _held.discard(self._token)
         with suppress(OSError):  # a lease that cannot be released expires instead
             storage.write_bytes(self._claim.uri, self._record())
 
@@ -131,8 +141,11 @@ def _is_alive(holder: dict[str, Any]) -> bool | None:
         process = psutil.Process(holder["pid"])
         if process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - holder["started"]) > 1:
             return False
-        # A suspended run renews nothing, so its lease expires like a remote one's.
-        return None if process.status() == psutil.STATUS_STOPPED else True
+        if process.pid == os.getpid():
+            return holder["token"] in _held
+        # A run that is suspended, or could not release its lease, renews nothing: it expires like a remote one.
+        silent = time.time() - holder["renewed"] > holder["seconds"]
+        return None if silent or process.status() == psutil.STATUS_STOPPED else True
     except psutil.NoSuchProcess:
         return False
     except psutil.Error:
@@ -162,7 +175,8 @@ def _latest(folder: str) -> Claim:
 
 
 def _read(claim: Claim) -> dict[str, Any]:
+    """A damaged lease has no holder. If one lives after all, its next `verify` stops it."""
     try:
         return json.loads(storage.read_bytes(claim.uri))
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):
         return {}

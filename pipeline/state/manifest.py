@@ -34,6 +34,9 @@ class Indexed:
     marks_id: str | None = None  # names the table of its rows' clusters, in a job that marks copies
     reuse_id: str | None = None  # names its requests again, with the keys that near copies borrow
     marked_with: str | None = None  # hash of all the shards that those two were made from
+    links_id: str | None = None  # names the table of the files that its rows point at
+    downloads: int = 0  # media from the web, which has no version to check
+    skipped: dict[str, int] = field(default_factory=dict)  # members of an archive that are in no row, by suffix
 
     @property
     def asked_id(self) -> str:
@@ -45,7 +48,7 @@ class Indexed:
 
     @property
     def table_ids(self) -> list[str]:
-        return [name for name in (self.scan_id, self.requests_id, self.marks_id, self.reuse_id) if name]
+        return list(filter(None, (self.scan_id, self.requests_id, self.marks_id, self.reuse_id, self.links_id)))
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Published:
     digest: str  # of the file's bytes
     rows_failed: int
     retry: bool  # it holds passing failures
+    # Format version 1 did not record these three.
+    rows: int = 0
+    size: int | None = None  # bytes
+    scan_id: str | None = None  # of the rows that it was written from
 
 
 @dataclass

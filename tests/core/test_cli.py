@@ -13,6 +13,7 @@ import pipeline
 from pipeline.cli import main
 from pipeline.jobfile import load_job
 from tests.support.jobs import pixels, save_job, stand_in_job, write_shard
+from tests.support.local import run_locally
 
 
 @pytest.fixture
@@ -90,3 +91,15 @@ def test_the_shipped_job_files_load(request):
 def test_text_that_the_terminal_cannot_encode_is_escaped(job_file):
     command = [sys.executable, "-m", "pipeline", "peek", job_file, "--prompt", "{{ '\\u00e9' }}"]
     assert b"\\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
+def test_escape_codes_in_names_never_reach_the_terminal(tmp_path, capsys):
+    name = "a\x1b]0;title\x07\x9b2J"
+    (tmp_path / "in").mkdir()
+    (tmp_path / f"in/{name}.png").write_bytes(b"broken")
+    run_locally({"input": {"uri": str(tmp_path / "in")}, "output": {"uri": str(tmp_path / "out")}})
+    capsys.readouterr()
+    for command in (["peek", "--input", "in"], ["status", "out"], ["status", name]):
+        main([*command[:-1], str(tmp_path / command[-1])])
+        printed = "".join(capsys.readouterr())
+        assert r"a\x1b]0;title\x07\x9b2J" in printed and printed.replace("\n", "").isprintable()

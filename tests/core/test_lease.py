@@ -76,3 +76,14 @@ def test_one_of_many_contenders_wins(state, tmp_path):
         with ThreadPoolExecutor(8) as pool:
             [claim] = filter(None, pool.map(contend, range(8)))
         assert not json.loads((tmp_path / f"_state/lease/{claim.number}.json").read_text())["released"]
+
+
+def test_a_live_process_that_could_not_release_its_lease_loses_it_in_time(state, tmp_path):
+    with Lease(state, 0.3) as claim:
+        record = json.loads((tmp_path / "_state/lease/1.json").read_text())
+    parent = lease.psutil.Process().parent()
+    record |= {"pid": parent.pid, "started": lease._start_time(parent), "renewed": record["renewed"] - 1}
+    lease.storage.write_bytes(claim.uri, json.dumps(record).encode())
+    assert live_holder(state) is None
+    with Lease(state, 60) as claim:
+        assert claim.number == 2

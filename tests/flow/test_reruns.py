@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pyarrow as pa
@@ -181,6 +182,16 @@ def test_an_unreadable_shard_fails_the_run_and_is_read_next_time(tmp_path, job):
     assert pipeline.run(job).failure is None and len(read_output(tmp_path / "out")) == 2
 
 
+@pytest.mark.parametrize("folder", ["answers", "index"])
+def test_damage_that_a_task_meets_is_mended(tmp_path, job, oracle, folder):
+    write_shard(tmp_path / "in/a.parquet", [1, 2])
+    pipeline.run(job)
+    for path in [*(tmp_path / "out/_state" / folder).iterdir(), *(tmp_path / "out").glob("*.parquet")]:
+        path.write_bytes(path.read_bytes()[:100])
+    assert pipeline.run(job, set={"run.partition_rows": 1}).requests_generated == 2 * (folder == "answers")
+    assert [oracle.matches(row["caption"], row["number"]) for row in read_output(tmp_path / "out")] == [True] * 2
+
+
 def test_jobs_that_share_state_share_answers_and_pruning_keeps_both_sets(tmp_path, job):
     write_shard(tmp_path / "in/a.parquet", [1, 2])
     write_shard(tmp_path / "second/b.parquet", [2, 1])
@@ -193,5 +204,8 @@ def test_jobs_that_share_state_share_answers_and_pruning_keeps_both_sets(tmp_pat
     pipeline.run(job)
     assert prune(str(tmp_path / "out")) == {"answers_kept": 2, "answers_removed": 0, "tables_removed": 2}
     shutil.rmtree(tmp_path / "out2")
+    with pytest.raises(pipeline.ConfigError, match="out2 shares these answers") as refusal:
+        prune(str(tmp_path / "out"))
+    os.remove(re.search(r"delete (\S+)", str(refusal.value))[1])
     assert prune(str(tmp_path / "out"))["answers_removed"] == 1
     assert len(requests_seen(tmp_path / "seen")) == 2

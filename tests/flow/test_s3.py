@@ -4,12 +4,15 @@ import json
 
 import pytest
 
-from pipeline import storage
+from pipeline import flow, storage
 from pipeline.errors import OutputBusyError
+from pipeline.jobfile import load_job
+from pipeline.runtime import dataflow
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Lease
 from tests.support.chaos import read_rows
 from tests.support.jobs import picture, run_command, save_job, write_shard
+from tests.support.local import LocalHost
 from tests.support.s3 import SECRET_KEY
 
 pytestmark = pytest.mark.s3
@@ -35,6 +38,26 @@ def test_a_job_runs_from_bucket_to_bucket_and_then_has_nothing_to_do(tmp_path, j
     assert {"_SUCCESS", "_summary.json", "_run.log"} < set(storage.list_names(f"{store.uri}/out"))
     assert storage.list_names(f"{store.uri}/state/answers")
     assert SECRET_KEY.encode() not in storage.read_bytes(f"{store.uri}/out/_run.log")
+
+
+@pytest.mark.parametrize("pictures", [2, 40], ids=["asked one by one", "listed"])
+def test_a_replaced_picture_and_cut_files_are_noticed_in_a_bucket(job, store, oracle, pictures):
+    root = f"{store.uri}/{pictures}"
+    for number in range(pictures):
+        storage.write_bytes(f"{root}/in/{number}.png", picture(number))
+    storage.write_bytes(f"{root}/in/a.csv", b"image\n" + b"".join(b"%d.png\n" % number for number in range(pictures)))
+
+    def run():
+        with dataflow.in_process():
+            return flow.run(load_job(job, {"input.uri": f"{root}/in/a.csv", "output.uri": f"{root}/out"}), LocalHost())
+
+    assert run().requests_generated == pictures and run().seconds["index"] == 0
+    storage.write_bytes(f"{root}/in/1.png", picture(99))
+    assert run().requests_generated == 1
+    for name, file in storage.walk(f"{root}/out", lambda _: True).items():
+        if name.startswith(("part-", "_state/index/")):
+            storage.write_bytes(file.uri, storage.read_bytes(file.uri)[:100])
+    assert run().requests_generated == 0 and oracle.matches(read_rows(f"{root}/out")[1]["caption"], 99)
 
 
 def test_an_output_that_refuses_our_credentials_is_bad_configuration(tmp_path, job, store, monkeypatch):

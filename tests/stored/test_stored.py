@@ -22,6 +22,7 @@ WRITTEN = 1_700_000_000  # the inputs' time, which git does not keep
 def stored(request, tmp_path, monkeypatch):
     """The published rows, with the sample's copy as the working directory."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "job"))
+    shutil.copytree(Path(__file__).with_name("v1") / "model", "model", dirs_exist_ok=True)  # every sample's
     for path in Path("in").iterdir():
         os.utime(path, (WRITTEN, WRITTEN))
     assert json.loads(Path("out/_state/format.json").read_text()) == {"version": request.param}

@@ -51,8 +51,10 @@ def run(trial: Trial) -> Iterator[Line]:
     tallies = {workload.name: Tally(trial, workload) for workload in trial.workloads}
     rows = list(_rows(trial, tallies))
     blocks = [pa.Table.from_pylist(rows[at : at + _BATCH]) for at in range(0, len(rows), _BATCH)]
-    answers = build_processor(config, preprocess=request, postprocess=reply)(ray.data.from_arrow(blocks))
-    for row in answers.iter_rows():
+    processor = build_processor(config, preprocess=request, postprocess=reply)
+    # Ray would otherwise restart an engine that dies, until the time is up.
+    processor.get_stage_by_name("vLLMEngineStage").map_batches_kwargs["max_restarts"] = 0
+    for row in processor(ray.data.from_arrow(blocks)).iter_rows():
         engine.setdefault("start_seconds", round(row["time"] - trial.started, 1))
         if row["id"].startswith(_WARM):
             continue

@@ -58,9 +58,15 @@ class TarReader(Reader):
         file, samples, damage = self._index
         lock = threading.Lock()
         wanted = None if places is None else set(places)
+        optional = self.config.media_optional or self.config.media is not None  # named media is checked with the row
+        expects_media = not optional and any(kind_of_name(end) for sample in samples for end in sample.members)
         for row, sample in enumerate(samples):
             if (wanted is None or sample.place in wanted) and not sample.cut:
-                yield self._record(row, sample, file, lock)
+                record = self._record(row, sample, file, lock)
+                if expects_media and not (record.blobs or record.error or self.roles.among(tuple(record.values)).asks):
+                    advice = "set input.media_optional to ask such rows without media"
+                    record.error = RowError("no_media", f"it has no image or clip, though others do: {advice}")
+                yield record
         if damage:
             raise Damage(damage)
 

@@ -153,3 +153,11 @@ def test_a_member_that_looks_like_media_is_never_passed_over(tmp_path):
     assert "2.pdf is a document" in read.errors[1]
     chosen = Read(path, media="png")
     assert (chosen.keys[:2], chosen.scans[0].skipped) == ([[key(0)], [key(1)]], {".mp4": 1, ".pdf": 1})
+
+
+def test_a_sample_that_lost_its_picture_is_not_asked_without_it(tmp_path):
+    texts = [("1.txt", "a lost dog"), ("2.json", '{"prompt": "Two plus two?"}')]
+    path = write(tmp_path / "a.tar", tar([*samples(1), *texts]))
+    assert Read(path).codes == [None, "no_media", None]
+    assert Read(path, media_optional=True).codes == [None] * 3
+    assert Read(write(tmp_path / "b.tar", tar(texts))).codes == [None] * 2

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,7 +114,7 @@ class Chooser:
         kept = {*others, *self._those_that(is_alike, loose)}
         return {name: kind for name, kind in tables.items() if name in kept}
 
-    def _those_that(self, holds: Any, names: list[str]) -> list[str]:
+    def _those_that(self, holds: Callable[[str], bool], names: list[str]) -> list[str]:
         """The files that were read last time, or that pass the test."""
         failed = {name for name in names[:_ASKED] if name not in self.known and not holds(name)}
         if len(failed) == len(names[:_ASKED]):

@@ -45,7 +45,7 @@ def is_visible(path: str) -> bool:
     *folders, last = path.split("/")
     if is_clutter(path) or any(part[:1] == "_" and "=" not in part for part in folders):
         return False
-    return last[:1] != "_" or "=" in last or last.endswith((".txt", ".caption")) or kind_of_name(last) is not None
+    return last[:1] != "_" or "=" in last or last.lower().endswith((".txt", ".caption")) or is_media(last)
 
 
 def is_media(name: str) -> bool:

@@ -114,12 +114,14 @@ def _stray(source: str, place: int, folder: str, row: Record) -> Record:
 def list_members(listing: Listing, names: Sequence[str], tables: Mapping[str, Metadata]) -> list[Member]:
     """A member's version covers all that its rows are made of, and nothing else."""
     described, strays = _match_rows(listing, tables)
+    present = {name.rpartition(".")[2] for name in listing.nearby}
+    suffixes = [each for suffix in SIDECAR_SUFFIXES for each in (suffix, suffix.upper()) if each in present]
     members = {}
     for name in dict.fromkeys([*names, *described]):
         entry = listing.files[name]
         member = members[name] = Member(name=name, size=entry.size, version=entry.version)
         stems = (posixpath.splitext(name)[0], name)
-        for path in (listing.find(f"{stem}.{suffix}") for suffix in SIDECAR_SUFFIXES for stem in stems):
+        for path in (listing.find(f"{stem}.{suffix}") for suffix in suffixes for stem in stems):
             if path and path not in tables:
                 member.setdefault("sidecars", {})[path] = listing.nearby[path].size
                 member["version"] += f" {listing.nearby[path].version}"

@@ -102,7 +102,7 @@ def test_a_table_among_pictures_is_the_input_only_if_it_points_at_them(tmp_path)
 
 def test_a_folder_with_sidecars(tmp_path):
     write(tmp_path / "_DSC1.JPG", png(0))
-    write(tmp_path / "_DSC1.txt", "Café\r\n".encode("utf-16"))
+    write(tmp_path / "_DSC1.TXT", "Café\r\n".encode("utf-16"))
     write(tmp_path / "b/x.v2.png", png(1))
     write(tmp_path / "b/x.v2.png.json", '{"stars": 5}')
     write(tmp_path / "b/._x.v2.png", b"junk")

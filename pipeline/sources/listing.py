@@ -181,7 +181,7 @@ def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
     """Look each file up. If too many are missing, stop and return the refusal."""
 
     def name_each() -> Iterator[tuple[str, str]]:
-        seen, taken = set(), set()
+        seen, taken = set[str](), set[str]()
         for uri in uris:
             if uri not in seen:
                 name = _without_query(uri).removeprefix(listing.root.rstrip("/") + "/")

@@ -31,7 +31,9 @@ def find_rows(scanner: Scanner, source: str, config: InputConfig, chosen: bool) 
             if is_table and key in _WRAPPERS:
                 return (key,)
             top[key] = _sketch(scanner, _SKETCH_DEPTH, config.max_depth)
-            if roles.is_familiar(key):
+            # `img001` may be the key of a whole row.
+            is_row = roles.media_rank(key) and isinstance(top[key], dict) and any(map(_is_role, top[key]))
+            if roles.is_familiar(key) and not is_row:
                 # `images` is one row's pictures if it can be read as such, and COCO's rows if not.
                 first = top[key][0] if is_table and roles.media_rank(key) else None
                 return (key,) if first and ("file_name" in first or not first.keys() & set(cells.KEYS)) else None
@@ -49,6 +51,10 @@ def find_rows(scanner: Scanner, source: str, config: InputConfig, chosen: bool) 
         shown = " and ".join(repr(".".join(path)[:80]) for path in paths[:2])
         raise ConfigError(f"{source} has rows under both {shown}: choose with input.rows.")
     return paths[0] if paths else None
+
+
+def _is_role(name: str) -> bool:
+    return name == "file_name" or roles.is_prompt(name) or roles.media_rank(name) is not None
 
 
 def _sketch(scanner: Scanner, depth: int, max_depth: int) -> Any:
@@ -80,14 +86,14 @@ def _search(value: Any, path: Path, config: InputConfig, chosen: bool) -> Iterat
 
 
 def _is_keyed(value: dict[str, Any], config: InputConfig, chosen: bool, inner: bool = False) -> bool:
-    """Whether each value is a row: the keys name files, or the values are objects with a field in common."""
+    """Whether each value is a row: the keys name files, or most values are objects with a field in common."""
     if chosen and value and all(roles.sign_of(key, "path") == roles.FILE for key in value):
         return True
-    rows = list(value.values())
-    if len(rows) < 2 or not all(isinstance(row, dict) for row in rows):
+    rows = [row for row in value.values() if isinstance(row, dict)]
+    if len(rows) < 2 or 2 * len(rows) <= len(value):
         return False
     alike = set.intersection(*map(set, rows)) - _ONE_FILE
-    return bool(alike) and (_are_asked(rows, config, chosen) or (chosen and not inner))
+    return bool(alike) and (_are_asked(rows, config, chosen) or (chosen and not inner and len(rows) == len(value)))
 
 
 def _are_asked(rows: list[dict[str, Any]], config: InputConfig, chosen: bool) -> bool:

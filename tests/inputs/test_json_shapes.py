@@ -27,6 +27,7 @@ def read(request, tmp_path, monkeypatch):
     [
         ({"info": {"year": 2017}, "annotations": BOXES, "images": FILES, "categories": [{"id": 1}]}, FILES[0]),
         (KEYED, {"key": "q0"} | ROWS[0]),
+        ({f"img00{at}": row for at, row in enumerate(ROWS)}, {"key": "img000"} | ROWS[0]),
         ({"version": 2, "tasks": KEYED}, {"key": "q0"} | ROWS[0]),
         ({"status": "ok", "result": {"hits": ROWS, "tags": [{"name": "a"}]}}, ROWS[0]),
         ({f"{seed}.png": "A cup." for seed in range(3)}, {"key": "0.png", "value": "A cup."}),
@@ -48,6 +49,10 @@ def test_common_shapes_are_found(read, value, first):
 )
 def test_an_object_can_be_one_row(read, value):
     assert read(value).fetch() == [[png(0), png(1)]]
+
+
+def test_a_note_among_keyed_rows_does_not_merge_them(read):
+    assert read({"version": 2} | KEYED).fetch() == [[], *PICTURES]
 
 
 def test_a_path_leads_to_the_rows(read):

@@ -19,6 +19,7 @@ from pipeline.sources.roles import is_prompt, media_rank
 from pipeline.sources.rows import open_readers
 from pipeline.state.manifest import Entry, decode_schema
 
+_MEDIA = "media column"
 _FOLDER = "the folder of media"
 
 
@@ -54,13 +55,11 @@ class Misfits:
         for name, needs in has.items():
             source = sources[name]
             lacks = [need for need in sorted(examples) if need not in needs]
-            if "media column" in lacks and self._is_meant_as_text(name, source):
-                lacks.remove("media column")
+            if _MEDIA in lacks and self._is_meant_as_text(name, source):
+                lacks.remove(_MEDIA)
             if lacks and source.is_indexed:
-                reason = (
-                    f"it has no {lacks[0]}, which {examples[lacks[0]]} has: mend it, or leave it out with "
-                    "input.exclude and give it a job of its own."
-                )
+                way_out = "set input.media_optional" if lacks[0] == _MEDIA else "leave it out with input.exclude"
+                reason = f"it has no {lacks[0]}, which {examples[lacks[0]]} has: mend it, or {way_out}."
                 found |= {shard.name: reason for shard in source.shards}
         return found
 
@@ -70,7 +69,7 @@ class Misfits:
     def _what_it_has(self, source: _Source) -> set[str]:
         has = {f"column {name!r} for the prompt" for name in self._prompt_columns(frozenset(source.schemas))}
         if source.has_media:
-            has.add("media column")
+            has.add(_MEDIA)
         if source.has_prompts and self._needs_prompts:
             has.add("prompt column")
         return has
@@ -80,7 +79,8 @@ class Misfits:
         columns = self._columns(frozenset(source.schemas))
         if self._only_own_prompts and source.has_prompts and not any(map(is_prompt, columns)):
             return True
-        if self._job.only_dedupes or self._job.input.media is not None or any(map(media_rank, columns)):
+        config = self._job.input
+        if self._job.only_dedupes or config.media_optional or config.media is not None or any(map(media_rank, columns)):
             return True
         if name not in self._declares_media:  # an index keeps no column of bytes
             self._declares_media[name] = False

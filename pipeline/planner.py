@@ -63,7 +63,7 @@ class Planner:
             refuse_changes(stored, self.manifest)
         self.removals.refuse_accidents()
         self._misfits = Misfits(job)
-        self._said_no_media = False
+        self._said: set[str] = set()
 
     def _stored_index(self, shard: Shard) -> Indexed | None:
         indexed = self._stored.entries.get(shard.name, Entry(shard)).indexed
@@ -227,7 +227,8 @@ class Planner:
         if any(indexed.rows_read for indexed in shards):
             columns = output.unified_columns(self.entries).names
             for name, task in self.recipe.job.tasks.items():
-                Prompter(name, task).check_columns(columns)
+                for warning in Prompter(name, task).check_columns(columns):
+                    self._say_once(warning)
                 if task.prompt is None and not task.embedding and not any(indexed.has_prompts for indexed in shards):
                     raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{name}.prompt.")
         self._compare_shards()
@@ -237,7 +238,10 @@ class Planner:
     def _compare_shards(self) -> None:
         self.unreadable |= self._misfits.among(list(self.manifest.entries.values()))
         shards = [entry.indexed for entry in self.manifest.entries.values() if entry.indexed]
-        only_text = any(indexed.rows_read for indexed in shards) and not any(indexed.media_refs for indexed in shards)
-        if only_text and not self._said_no_media:
-            self.progress.say("No row holds media. If some should, name their columns in input.media.")
-            self._said_no_media = True
+        if any(indexed.rows_read for indexed in shards) and not any(indexed.media_refs for indexed in shards):
+            self._say_once("No row holds media. If some should, name their columns in input.media.")
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.progress.say(message)

@@ -107,12 +107,13 @@ class Loader:
         uri = _canonical(path)
         if not any(uri == place or uri.startswith(place.rstrip("/") + "/") for place in self._allowed):
             raise RowError("not_allowed", "it lies outside the input's folder: add its own to input.allow_paths")
+        size = 0
         if storage.is_local(uri) or self._versions is not None:
             entry = storage.describe(uri)
             if self._versions is not None:  # a link may come to point elsewhere, so its own path is kept
                 self._versions[storage.absolute(path) if storage.is_local(uri) else uri] = entry.version
-            check_size(entry.size, self._limits)
-        return storage.read_head(uri, self._limits.max_bytes + 1)
+            check_size(size := entry.size, self._limits)
+        return storage.read_head(uri, self._limits.max_bytes + 1, size)
 
     def _fetch(self, url: str) -> bytes:
         from pipeline.sources.web import Fetcher

@@ -5,6 +5,9 @@ import json
 import os
 import shutil
 import signal
+import tarfile
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pyarrow as pa
@@ -104,6 +107,33 @@ def test_a_stray_file_alone_replaces_nothing(job, finished, name, text):
     with pytest.raises(pipeline.ConfigError):
         pipeline.run(job)
     assert read_output("out") == finished
+
+
+def test_a_dead_linked_folder_removes_nothing(job, finished):
+    write_shard(Path("mounted/e.parquet"), [9])
+    Path("in/more").symlink_to(Path("mounted").absolute())
+    pipeline.run(job)
+    Path("mounted").rename("unmounted")
+    with pytest.raises(pipeline.MmpipeError, match="more"):
+        pipeline.run(job)
+    assert len(read_output("out")) == 9
+
+
+def test_two_outputs_inside_one_input_stay_their_size(job):
+    write_shard(Path("in/a.parquet"), [1, 2])
+    assert [pipeline.run(job, output=f"in/{name}").rows for name in ("one", "two") * 2] == [2] * 4
+
+
+def test_files_and_members_that_are_in_no_row_are_counted_by_every_run(job):
+    Path("1.png").write_bytes(picture(1))
+    Path("model.bin").write_bytes(b"\0\1")
+    with tarfile.open("in/a.tar", "w") as tar:
+        for name in ("1.png", "model.bin"):
+            tar.add(name)
+    for name in ("in/b.bin", "in/c.psd"):
+        Path(name).write_bytes(b"\0\1")
+    for totals in (pipeline.plan(job), pipeline.run(job), pipeline.run(job)):
+        assert totals.files_skipped == {".bin": 2, ".psd": 1} and "2 .bin, 1 .psd" in str(totals)
 
 
 def test_another_format_removes_nothing_whatever_share_is_allowed(job, photos):
@@ -329,6 +359,18 @@ def test_a_picture_that_is_replaced_under_its_path_is_answered_again(job, oracle
     assert pipeline.run(job).seconds["index"] == 0 and read_output("out") == before
 
 
+def test_a_rerun_says_that_it_cannot_watch_the_web(job, capsys):
+    Path("1.png").write_bytes(picture(1))
+    job["input"]["allow_hosts"] = ["127.0.0.1"]
+    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        Path("in/a.csv").write_text(f"image\nhttp://127.0.0.1:{server.server_port}/1.png\n")
+        assert pipeline.run(job).requests_generated == 1
+        server.shutdown()
+    assert "from the web" not in capsys.readouterr().err
+    assert pipeline.run(job).failure is None and "1 file(s) came from the web" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("task", "columns", "lacks"),
     [
@@ -352,11 +394,13 @@ def test_a_shard_that_lacks_what_the_others_have_fails_by_name(job, task, column
         assert list(summary.shards_failed) == ["b.parquet"] * bool(lacks)
         assert not lacks or (f"no {lacks}" in summary.failure and "a.parquet has" in summary.failure)
         assert len(read_output("out")) == read_status("out", 0).rows_answered == (1 if lacks else 2)
+    assert bool(pipeline.run(job, set={"input.media_optional": True}).failure) == (lacks not in (None, "media column"))
 
 
 def test_a_job_of_text_alone_says_so_once(job, capsys):
-    job["tasks"] = {"reply": {}}
+    job["tasks"] = {"reply": {"prompt": "Answer {prompt}"}}
     for name in "abc":
         write_lines(f"in/{name}.jsonl", 1)
     assert pipeline.run(job, set={"run.wave_shards": 1}).failure is None
-    assert capsys.readouterr().err.count("No row holds media") == 1
+    said = capsys.readouterr().err
+    assert said.count("No row holds media") == said.count("use double braces") == 1

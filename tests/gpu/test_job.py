@@ -75,5 +75,4 @@ def test_a_job_outlives_its_engine_and_its_encoder(folder, private_ray):
     assert all(row["caption_info"]["completion_tokens"] for row in rows)
     assert_rows_match(ratings(rows, "kind"), ratings(reference, "kind"))
     assert holding_the_card and all(map(has_ended, holding_the_card)), holding_the_card
-    warnings = [line for line in (folder / "out/_run.log").read_text().splitlines() if "restart will fail" in line]
-    assert not warnings, warnings[0]
+    assert summary["engine_loads"] == 2

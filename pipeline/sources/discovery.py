@@ -1,7 +1,7 @@
 """From files to shards: split the huge and bundle the tiny."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +50,8 @@ def discover(
 
     media = [name for name, kind in choice.formats.items() if kind == "folder"]
     files = {name: kind for name, kind in choice.formats.items() if kind != "folder"}
-    tiny = _choose_tiny(listing, [name for name in files if not details.get(name) and files[name] != "zip"], previous)
+    plain = [name for name in files if files[name] not in ("zip", "lance") and "changes" not in details.get(name, ())]
+    tiny = _choose_tiny(listing, plain, previous)
     alone = {name: files[name] for name in files if name not in tiny}
     shards = _split_files(listing, alone, details, config, previous)
     if tiny:
@@ -59,7 +60,8 @@ def discover(
             for name, entry in listing.files.items()
             if name in tiny
         ]
-        shards += _bundle("bundle", listing, members, previous)
+        for shard in _bundle("bundle", listing, members, previous):
+            shards.append(replace(shard, detail=shard.detail | details.get(shard.detail["members"][0]["name"], {})))
     pictures = folder.list_members(listing, media, choice.metadata) if media else []
     shards += _bundle("folder", listing, pictures, previous)
     if skipped is not None:
@@ -161,3 +163,14 @@ def _bundle(kind: str, listing: Listing, members: list[dict[str, Any]], previous
 def source_of(shard: Shard) -> str:
     """The file that a shard is, or is a piece of."""
     return shard.name.rpartition("#")[0] if "start" in shard.detail else shard.name
+
+
+def origins(shards: Iterable[Shard]) -> Callable[[Shard], str]:
+    """Like `source_of`, but one name for each lake table among these shards, whose rows move between its files."""
+    lakes = sorted({shard.detail["lake"] for shard in shards if "lake" in shard.detail}, reverse=True)
+
+    def origin_of(shard: Shard) -> str:
+        path = shard.detail["members"][0]["name"] if shard.format == "bundle" else shard.name
+        return next((lake or "the table" for lake in lakes if path.startswith(lake)), source_of(shard))
+
+    return origin_of

@@ -1,6 +1,7 @@
 """Delta Lake, Iceberg and Lance tables, written by their own libraries wherever those can."""
 
 import base64
+import dataclasses
 import json
 import shutil
 import struct
@@ -27,7 +28,7 @@ from pyiceberg.typedef import Record
 
 from pipeline import storage
 from pipeline.errors import ConfigError, ShardError
-from pipeline.sources import base, discover
+from pipeline.sources import base, discover, discovery
 from pipeline.sources.lakes.files import store_options
 from tests.inputs.helpers import Read, key, make_job, parquet, png, write
 from tests.support.local import run_locally
@@ -115,14 +116,18 @@ def test_a_table_in_a_bucket(kind, store):
     assert live(lake.uri) == [1, 3]
 
 
-def test_an_append_or_a_delete_answers_no_old_row_again(lake, tmp_path, cheap_model):
-    job = {
+@pytest.fixture
+def job(lake, tmp_path, cheap_model):
+    return {
         "input": {"uri": lake.uri},
-        "output": {"uri": str(tmp_path / "out")},
+        "output": {"uri": str(tmp_path / "out"), "max_removed": 1},
         "model": {"name": str(cheap_model)},
         "engine": {"backend": "transformers"},
         "tasks": {"caption": {"prompt": "Describe it.", "max_tokens": 2}},
     }
+
+
+def test_an_append_or_a_delete_answers_no_old_row_again(lake, job):
     before = discover(make_job(lake.uri).input)
     assert run_locally(job)[0].requests_generated == 3
     lake.append(rows(5))
@@ -131,6 +136,16 @@ def test_an_append_or_a_delete_answers_no_old_row_again(lake, tmp_path, cheap_mo
     lake.delete("id = 1")
     summary, output = run_locally(job)
     assert (summary.requests_generated, sorted(row["id"] for row in output)) == (1, [3, 4, 5])
+
+
+@pytest.mark.parametrize("many", [200, 1])
+def test_a_tables_files_have_one_origin_before_and_after_they_are_rewritten(lake, tmp_path, monkeypatch, many):
+    monkeypatch.setattr(discovery, "MANY_FILES", many)
+    config = make_job(tmp_path / "in").input
+    before = discover(config)
+    lake.delete("id = 1")
+    after = discover(config, before)
+    assert set(map(discovery.origins(after), before + after)) == {"my table/"}
 
 
 def test_a_live_file_that_is_gone_fails_by_name(lake):
@@ -178,7 +193,7 @@ def test_a_delta_table_that_was_only_added_to_gives_the_shards_of_its_files(tmp_
     read = Read(tmp_path)
     assert dict(zip(read.column("id"), read.column("day"), strict=True)) == {1: "a b/c", 2: None, 3: "x"}
     shutil.rmtree(tmp_path / "_delta_log")
-    assert Read(tmp_path).shards == read.shards
+    assert Read(tmp_path).shards == [dataclasses.replace(shard, detail={}) for shard in read.shards]
 
 
 def test_one_partition_of_a_delta_table(tmp_path):

@@ -38,7 +38,7 @@ _PART_OF_A_TABLE = re.compile(r"data|.+=.*")
 
 
 def keep_live_files(listing: Listing, config: InputConfig) -> dict[str, dict[str, Any]]:
-    """Returns the `detail` for each live file's reader."""
+    """Returns each live file's `detail`, whose `lake` is how the paths in its table's folder start."""
     details: dict[str, dict[str, Any]] = {}
     for folder, (log_folder, log) in _find_tables(listing, config).items():
         kind = _KINDS[log_folder]
@@ -48,7 +48,7 @@ def keep_live_files(listing: Listing, config: InputConfig) -> dict[str, dict[str
         for name in [name for name in listing.files if name.startswith(inside)]:
             if name.endswith(_DATA) or name.startswith(tuple(f"{inside}{each}/" for each in _KINDS)):
                 del listing.files[name]
-        details |= _add_files(listing, folder, files)
+        details |= {name: {"lake": inside} | detail for name, detail in _add_files(listing, folder, files).items()}
         if not details and not listing.files:
             raise ConfigError(f"The {kind.title} table {_shown(folder)} has no rows that input.uri takes in.")
     if details:

@@ -14,7 +14,7 @@ from pipeline.records import Shard
 from pipeline.removals import Removals
 from pipeline.runtime import dataflow
 from pipeline.stages.group import UNDER_WAY, Grouper, Work
-from pipeline.stages.index import Indexer
+from pipeline.stages.index import Indexer, is_misworded
 from pipeline.stages.marks import Marker
 from pipeline.state.changes import refuse_changes, stored_settings, stored_source
 from pipeline.state.folder import SUFFIX, StateFolder
@@ -68,7 +68,8 @@ class Planner:
     def _stored_index(self, shard: Shard) -> Indexed | None:
         indexed = self._stored.entries.get(shard.name, Entry(shard)).indexed
         current = indexed and indexed.requests_id == self.recipe.requests_id(self.recipe.scan_id(shard))
-        return indexed if indexed and current and self._tables.issuperset(indexed.table_ids) else None
+        usable = indexed and current and self._tables.issuperset(indexed.table_ids)
+        return indexed if indexed and usable and not is_misworded(indexed, self.recipe) else None
 
     def review(self) -> None:
         """Look for what has gone stale while its shard stayed the same. No other run may be writing."""

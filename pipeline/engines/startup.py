@@ -22,10 +22,9 @@ if TYPE_CHECKING:
 def refuse_unknown_arguments(spec: EngineSpec, known: Collection[str]) -> None:
     for name in spec.config.arguments:
         if name not in known:
-            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-            raise ConfigError(
-                f"engine.args.{name} is not an argument of the {spec.backend} engine: the nearest is {nearest!r}."
-            )
+            near = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            hint = f": the nearest is {near[0]!r}" if near else ""
+            raise ConfigError(f"engine.args.{name} is not an argument of the {spec.backend} engine{hint}.")
 
 
 def one_line(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from pipeline import storage, tables
 from pipeline.errors import ConfigError
 from pipeline.notebook.result import Result
 from pipeline.sources.roles import HEAD_ROWS, Roles, gather_evidence
+from pipeline.tasks.labels import note_labels
 
 _BATCH_ROWS = 64
 _SHARD_BYTES, _SHARD_ROWS = 64 << 20, 10_000
@@ -129,7 +130,7 @@ def _cell(value: Any) -> Any:
 def _first(batches: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:
     left = limit or sys.maxsize
     for batch in batches:
-        yield batch.slice(0, min(left, len(batch))).replace_schema_metadata()
+        yield note_labels(batch.slice(0, min(left, len(batch)))).replace_schema_metadata()
         if (left := left - len(batch)) <= 0:
             return
 

@@ -17,7 +17,16 @@ from pipeline.stages.requests import build_requests
 from pipeline.stages.scan import rescan_rows, scan_shard
 from pipeline.state.folder import StateFolder
 from pipeline.state.links import store_links
-from pipeline.state.manifest import Indexed, encode_schema
+from pipeline.state.manifest import Indexed, decode_schema, encode_schema
+from pipeline.tasks.corrections import PROMPT_RULES, may_be_misworded
+
+
+def is_misworded(indexed: Indexed, recipe: Recipe) -> bool:
+    """Whether an earlier release wrote these requests, and some may differ now."""
+    if indexed.prompt_rules >= PROMPT_RULES:
+        return False
+    columns = decode_schema(indexed.columns)
+    return any(may_be_misworded(task, columns) for task in recipe.tasks.values())
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Indexer:
         requests_id = self.recipe.requests_id(scan_id)
         digest = hash_values(requests_id, scanned["digest"])
         stored = tables.read_note(self.state.index_file(requests_id))
-        if stored and stored["digest"] == digest:
+        if stored and stored["digest"] == digest and not is_misworded(Indexed(**stored), self.recipe):
             return Indexed(**stored)
 
         rows = tables.read_table(self.state.index_file(scan_id))
@@ -74,6 +83,7 @@ class Indexer:
             damage=scanned["damage"],
             retry=scanned["retry"],
             downloads=len(media) - pc.struct_field(media, "staged").null_count,
+            prompt_rules=PROMPT_RULES,
         )
         storage.write_bytes(self.state.index_file(requests_id), tables.to_parquet(requests, asdict(indexed)))
         return indexed

@@ -25,6 +25,7 @@ from pipeline.sources.names import column_of, find_column, require_column, walk_
 from pipeline.sources.passthrough import Passthrough
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
 from pipeline.sources.text import printable
+from pipeline.tasks.labels import with_agreed_labels
 
 T = TypeVar("T")
 
@@ -71,6 +72,7 @@ def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str
     tables = list(scanner.tables(None))
     if len(tables) > 1:
         schema = unify_columns({table["source"][0].as_py(): table.schema for table in tables if len(table)})
+        schema = with_agreed_labels(schema, [table.schema for table in tables])
         tables = [conform_columns(table, schema) for table in tables if len(table)] or tables[:1]
     return Scan(pa.concat_tables(tables), scanner.damage, scanner.rows_seen, dict(scanner.skipped))
 

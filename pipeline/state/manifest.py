@@ -37,6 +37,7 @@ class Indexed:
     links_id: str | None = None  # names the table of the files that its rows point at
     downloads: int = 0  # media from the web, which has no version to check
     skipped: dict[str, int] = field(default_factory=dict)  # members of an archive that are in no row, by suffix
+    prompt_rules: int = 0  # the version of the rules that its prompts were written by
 
     @property
     def asked_id(self) -> str:
@@ -44,7 +45,8 @@ class Indexed:
 
     @property
     def asked_digest(self) -> str:
-        return hash_values(self.digest, self.reuse_id) if self.reuse_id else self.digest
+        more = [part for part in (self.reuse_id, self.prompt_rules) if part]
+        return hash_values(self.digest, *more) if more else self.digest
 
     @property
     def table_ids(self) -> list[str]:

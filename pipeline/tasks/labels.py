@@ -22,6 +22,19 @@ def note_labels(table: pa.Table) -> pa.Table:
     return table
 
 
+def with_agreed_labels(schema: pa.Schema, parts: list[pa.Schema]) -> pa.Schema:
+    """The schema of several files, with each note that those which have the column agree on."""
+    if not any(LABELS in (field.metadata or {}) for field in parts[0]):
+        return schema
+    fields = []
+    for field in schema:
+        note, *others = {
+            (part.field(field.name).metadata or {}).get(LABELS) for part in parts if field.name in part.names
+        } or {None}
+        fields.append(field.with_metadata({**(field.metadata or {}), LABELS: note}) if note and not others else field)
+    return pa.schema(fields)
+
+
 def labelled_values(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
     values = column.to_pylist()
     if note := (field.metadata or {}).get(LABELS):

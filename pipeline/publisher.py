@@ -8,7 +8,6 @@ from pipeline import output, storage
 from pipeline.errors import MmpipeError
 from pipeline.planner import Planner
 from pipeline.runtime import dataflow
-from pipeline.sources.discovery import source_of
 from pipeline.stages.assemble import Assembler, Part
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Claim, live_holder
@@ -36,7 +35,7 @@ class Publisher:
         return [
             entry
             for entry in entries
-            if entry.shard.name not in self._ready or source_of(entry.shard) not in held
+            if entry.shard.name not in self._ready or self._removals.origin_of(entry.shard) not in held
             if not entry.published
             or entry.published.layout != layouts[entry.shard.name]
             or (entry.shard.name in retried and not self._planner.is_done(entry))
@@ -55,7 +54,13 @@ class Publisher:
             assert entry.indexed
             name, digest = entry.shard.name, entry.published.digest if entry.published else None
             parts.append(
-                Part(output.part_name(name), entry.indexed, layouts[name], digest, source_of(entry.shard) in held)
+                Part(
+                    output.part_name(name),
+                    entry.indexed,
+                    layouts[name],
+                    digest,
+                    self._removals.origin_of(entry.shard) in held,
+                )
             )
             self._ready.discard(name)
             if not parts[-1].held:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pipeline import output
 from pipeline.errors import ConfigError
 from pipeline.records import Shard
-from pipeline.sources.discovery import source_of
+from pipeline.sources.discovery import origins, source_of
 from pipeline.state.manifest import Entry, Manifest
 
 
@@ -26,11 +26,12 @@ class Removals:
         max_removed: float | None,  # None allows any removal, at once
     ) -> None:
         self._manifest, self._unreadable, self._max_removed = manifest, unreadable, max_removed
+        self.origin_of = origins(entry.shard for entry in manifest.entries.values())
         known = {output.part_name(name): entry for name, entry in (manifest.entries | stored.entries).items()}
         self._standing = [
             Entry(known[name].shard, None, file.published) for name, file in files.items() if name in known
         ]
-        self._sources = {name: source_of(known[name].shard) if name in known else name for name in files}
+        self._sources = {name: self.origin_of(known[name].shard) if name in known else name for name in files}
         self._before: Counter[str] = Counter()
         for name, file in files.items():
             self._before[self._sources[name]] += (
@@ -42,7 +43,7 @@ class Removals:
         now: Counter[str] = Counter()
         for name, entry in self._manifest.entries.items():
             if entry.indexed and name not in self._unreadable:
-                now[source_of(entry.shard)] += _less_strays(entry.indexed.rows, entry.shard)
+                now[self.origin_of(entry.shard)] += _less_strays(entry.indexed.rows, entry.shard)
         return self._before - now
 
     def losses(self) -> Counter[str]:
@@ -50,7 +51,7 @@ class Removals:
         losses = self._shortfall()
         for name, entry in self._manifest.entries.items():
             if not entry.indexed or name in self._unreadable or (entry.indexed.damage and not self.are_allowed):
-                del losses[source_of(entry.shard)]
+                del losses[self.origin_of(entry.shard)]
         return losses
 
     @property
@@ -73,7 +74,7 @@ class Removals:
     def manifest_to_save(self) -> Manifest:
         """A held file keeps its old record, by which the next run knows it if its input comes back."""
         held = self.held()
-        kept = {entry.shard.name: entry for entry in self._standing if source_of(entry.shard) in held}
+        kept = {entry.shard.name: entry for entry in self._standing if self.origin_of(entry.shard) in held}
         unread = {
             name: Entry(entry.shard)
             for name, entry in self._manifest.entries.items()

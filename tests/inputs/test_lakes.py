@@ -120,7 +120,7 @@ def test_a_table_in_a_bucket(kind, store):
 def job(lake, tmp_path, cheap_model):
     return {
         "input": {"uri": lake.uri},
-        "output": {"uri": str(tmp_path / "out"), "max_removed": 1},
+        "output": {"uri": str(tmp_path / "out")},
         "model": {"name": str(cheap_model)},
         "engine": {"backend": "transformers"},
         "tasks": {"caption": {"prompt": "Describe it.", "max_tokens": 2}},
@@ -146,6 +146,18 @@ def test_a_tables_files_have_one_origin_before_and_after_they_are_rewritten(lake
     lake.delete("id = 1")
     after = discover(config, before)
     assert set(map(discovery.origins(after), before + after)) == {"my table/"}
+
+
+@pytest.mark.parametrize("kind", ["delta", "lance"])
+def test_a_compaction_removes_no_row_and_answers_none_again(lake, job):
+    run_locally(job)
+    if lake.kind == "delta":
+        deltalake.DeltaTable(lake.uri).optimize.compact()
+    else:
+        lake.table.optimize.compact_files()
+    summary, output = run_locally(job)
+    assert (summary.requests_generated, summary.rows_removed) == (0, 0)
+    assert sorted(row["id"] for row in output) == [1, 3, 4]
 
 
 def test_a_live_file_that_is_gone_fails_by_name(lake):

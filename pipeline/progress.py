@@ -18,6 +18,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from pipeline.terminal import escape_controls
+
 _LINE_SECONDS = 15.0
 
 
@@ -73,7 +75,7 @@ class Progress:
         self.current: Stage | None = None
 
     def say(self, message: str) -> None:
-        self._console.print(message)
+        self._console.print(escape_controls(message))
 
     @contextmanager
     def stage(self, name: str, total: int = 0, unit: str = "") -> Iterator[Stage]:

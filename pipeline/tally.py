@@ -58,7 +58,7 @@ class Tally:
 
     def add_to(self, summary: Summary) -> None:
         for name in _SUMMED:
-            setattr(summary, name, self.counts[name])
+            setattr(summary, name, getattr(summary, name) + self.counts[name])
         summary.engine_idle_seconds = round(max(self._idle.values(), default=0.0), 2)
-        if self._started:
+        if self._ended:
             self._progress.finished(self.stage, self._ended - self._started)

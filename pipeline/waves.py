@@ -55,16 +55,18 @@ class Waves:
         """Index, answer and publish every shard that needs it, and count what that took."""
         self._publisher = publisher
         storage.remove_tree(self._state.path("work"))
-        for wave in self._indexed_waves():
-            self._begin(wave)
-            self._publish(unanswered=_WAVES_AHEAD)
-        self._publish(unanswered=0)
-        self._mark()
-        if outdated := publisher.outdated():  # as when the last wave added a column
-            self._begin(outdated)
+        try:
+            for wave in self._indexed_waves():
+                self._begin(wave)
+                self._publish(unanswered=_WAVES_AHEAD)
             self._publish(unanswered=0)
+            self._mark()
+            if outdated := publisher.outdated():  # as when the last wave added a column
+                self._begin(outdated)
+                self._publish(unanswered=0)
+        finally:
+            self._tally.add_to(summary)
         storage.remove_tree(self._state.path("work"))
-        self._tally.add_to(summary)
 
     def plan(self) -> Plan:
         """Index every shard that needs it, and count what answering them would take."""

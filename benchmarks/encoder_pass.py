@@ -29,8 +29,8 @@ import ray
 import pipeline
 from benchmarks.loopback import keep_to_loopback
 from benchmarks.photos import jpegs
-from pipeline.progress import Stage
-from pipeline.runtime.nodes import NODE_SETTINGS
+from pipeline.config.nodes import NODE_SETTINGS
+from pipeline.driver.progress import Stage
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stand_in import BACKEND
 
@@ -77,10 +77,10 @@ def steady_rate(timeline: Timeline, start: float = 0.4, end: float = 0.9) -> flo
 
 def tower_alone(model: Path, source: Path, cores: int, gpus: int) -> dict[str, Any]:
     """From uint8 in the host's memory."""
+    from pipeline.config.media import MediaConfig
+    from pipeline.config.model import ModelConfig
     from pipeline.media import decode, identify
-    from pipeline.media.config import MediaConfig
     from pipeline.models import open_family
-    from pipeline.models.config import ModelConfig
     from pipeline.models.towers.runner import TowerRunner
 
     family, config, prepared = open_family(ModelConfig(str(model))), MediaConfig(), []

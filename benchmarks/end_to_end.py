@@ -22,8 +22,8 @@ import pyarrow.parquet as pq
 from benchmarks.loopback import keep_to_loopback
 from benchmarks.photos import jpeg
 from benchmarks.sides import SIDES, Trial
+from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 
 QUESTIONS = (
     "Describe this photo in detail.",

@@ -25,8 +25,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from pipeline.jobfile import load_job
-from pipeline.recipe import Recipe
+from pipeline.config.jobfile import load_job
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MediaInfo
 from pipeline.sources import discover
 from pipeline.stages.index import Indexer
@@ -73,10 +73,10 @@ def bare_loop(images: list[bytes]) -> int:
     return len({hashlib.sha256(Image.open(io.BytesIO(data)).tobytes()).digest() for data in images})
 
 
-def index(recipe: Recipe, scratch: Path) -> int:
+def index(resolved: ResolvedJob, scratch: Path) -> int:
     """All of the stage: list, read, decode, hash, tokenize the prompts, and write both tables."""
-    indexer = Indexer(recipe, StateFolder(tempfile.mkdtemp(dir=scratch)))
-    parts = [indexer(shard)[1] for shard in discover(recipe.job.input)]
+    indexer = Indexer(resolved, StateFolder(tempfile.mkdtemp(dir=scratch)))
+    parts = [indexer(shard)[1] for shard in discover(resolved.job.input)]
     return sum(part.rows - part.rows_failed for part in parts if not isinstance(part, Exception))
 
 
@@ -91,8 +91,8 @@ def measure_speed(scratch: Path, count: int, rounds: int) -> dict[str, dict[str,
         write(scratch / f"photos.{name}", images)
     for name, by in [*((name, "pixels") for name in WRITERS), ("parquet", "bytes")]:
         settings = {"input.uri": scratch / f"photos.{name}", "model.name": model, "dedupe.by": by}
-        recipe = Recipe.resolve(load_job(None, settings | {"tasks.caption.prompt": "Describe the photo."}))
-        cases[f"{name}, by {by}"] = partial(index, recipe, scratch)
+        resolved = ResolvedJob.resolve(load_job(None, settings | {"tasks.caption.prompt": "Describe the photo."}))
+        cases[f"{name}, by {by}"] = partial(index, resolved, scratch)
 
     seconds: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds + 1):  # the first is a warm-up

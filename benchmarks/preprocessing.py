@@ -18,8 +18,8 @@ from skimage import data
 from transformers import AutoProcessor
 from vllm.transformers_utils.processors.inkling import InklingImageProcessor
 
+from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 from pipeline.records import MediaInfo
 from tests.support.checkpoints import write_checkpoint
 

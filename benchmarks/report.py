@@ -23,13 +23,14 @@ import pyarrow.parquet as pq
 from PIL import Image
 from skimage import data
 
-from pipeline import output, storage, tables
-from pipeline.jobfile import load_job
-from pipeline.keys import hash_bytes
-from pipeline.schemas import ANSWERS, ERROR, MEDIA, user_columns
+from pipeline.config.jobfile import load_job
+from pipeline.io import storage, tables
+from pipeline.io.keys import hash_bytes
+from pipeline.io.schemas import ANSWERS, ERROR, MEDIA, user_columns
+from pipeline.planning.changes import stored_source
 from pipeline.sources import discover
+from pipeline.stages import output
 from pipeline.state.answers import AnswerStore
-from pipeline.state.changes import stored_source
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Entry, Indexed, Manifest, Published, encode_schema
 

@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 import pipeline
+from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
 from pipeline.models.base import Family
-from pipeline.models.config import ModelConfig
 from pipeline.records import MediaInfo
-from pipeline.runtime.cluster import vllm_build
+from pipeline.runners.cluster import vllm_build
 
 Answers = list[tuple[str, int]]
 

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Mapping
 
-    from pipeline.job import Job
+    from pipeline.config.job import Job
+    from pipeline.driver.summary import Plan, Summary
     from pipeline.notebook.result import Result
     from pipeline.notebook.session import Session, ask
-    from pipeline.summary import Plan, Summary
 
     JobSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -41,7 +41,7 @@ class _Overrides(TypedDict, total=False):
 def run(job: JobSource = None, **overrides: Unpack[_Overrides]) -> Summary:
     """Answer every row and publish the output. Bad rows and shards are reported in the summary, not raised."""
     loaded = _load(job, **overrides)
-    from pipeline import flow
+    from pipeline.driver import flow
 
     return flow.run(loaded)
 
@@ -49,14 +49,14 @@ def run(job: JobSource = None, **overrides: Unpack[_Overrides]) -> Summary:
 def plan(job: JobSource = None, **overrides: Unpack[_Overrides]) -> Plan:
     """Count what a run would do, without loading weights."""
     loaded = _load(job, **overrides)
-    from pipeline import flow
+    from pipeline.driver import flow
 
     return flow.plan(loaded)
 
 
 def peek(job: JobSource = None, rows: int = 10, **overrides: Unpack[_Overrides]) -> list[dict[str, Any]]:
     """The first rows as the model will get them, or all of them for 0."""
-    from pipeline.preview import preview_rows
+    from pipeline.checks.preview import preview_rows
 
     return [row.as_record() for row in preview_rows(_load(job, **overrides), rows, decoded=False)]
 
@@ -68,6 +68,6 @@ def __getattr__(name: str) -> Any:
 
 
 def _load(job: JobSource, **overrides: Unpack[_Overrides]) -> Job:
-    from pipeline.overrides import job_with_overrides
+    from pipeline.config.overrides import job_with_overrides
 
     return job_with_overrides(job, **overrides)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from pipeline import __version__
 from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
+from pipeline.io.terminal import escape_controls
 from pipeline.k8s import command as k8s
-from pipeline.terminal import escape_controls
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from pipeline.job import Job
+    from pipeline.config.job import Job
 
 
 class _Terminated(KeyboardInterrupt):
@@ -55,7 +55,7 @@ def _complain(message: str) -> None:
 
 
 def _redact(message: object) -> str:
-    from pipeline.storage import redact
+    from pipeline.io.storage import redact
 
     return redact(str(message))
 
@@ -116,8 +116,8 @@ def _count(text: str) -> int:
 
 
 def _job(arguments: argparse.Namespace) -> Job:
-    from pipeline.jobfile import parse_setting
-    from pipeline.overrides import job_with_overrides
+    from pipeline.config.jobfile import parse_setting
+    from pipeline.config.overrides import job_with_overrides
 
     settings = dict(map(parse_setting, arguments.set))
     settings |= {f"run.{flag}": True for flag in ("update", "retry_failed") if getattr(arguments, flag, False)}
@@ -135,8 +135,8 @@ def _show(arguments: argparse.Namespace, text: object, record: object, failure: 
 def _run(arguments: argparse.Namespace) -> int:
     """Answer every row and publish the output. Running it again resumes."""
     job = _job(arguments)
-    from pipeline import flow
-    from pipeline.summary import Summary
+    from pipeline.driver import flow
+    from pipeline.driver.summary import Summary
 
     summary = Summary()
     try:
@@ -155,7 +155,7 @@ def _run(arguments: argparse.Namespace) -> int:
 def _plan(arguments: argparse.Namespace) -> int:
     """Count what a run would do, without loading weights."""
     job = _job(arguments)
-    from pipeline import flow
+    from pipeline.driver import flow
 
     plan = flow.plan(job)
     return _show(arguments, plan, plan.as_dict(), plan.failure)
@@ -163,7 +163,7 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 def _peek(arguments: argparse.Namespace) -> int:
     """Show rows as the model will get them. Needs no Ray, model or output."""
-    from pipeline.preview import preview_rows
+    from pipeline.checks.preview import preview_rows
 
     folder = arguments.save_images
     for row in preview_rows(_job(arguments), arguments.rows, decoded=folder is not None):
@@ -178,7 +178,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     job = _job(arguments)
     if job.model is None:
         raise ConfigError("The job names no model: pass --model or set model.name.")
-    from pipeline.compare import compare
+    from pipeline.checks.compare import compare
 
     comparison = compare(job, arguments.rows)
     failure = None if comparison.agrees else "The answers differ; encoder.mode: engine runs the stock model."
@@ -187,7 +187,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 def _status(arguments: argparse.Namespace) -> int:
     """Show an output's progress and its failed rows."""
-    from pipeline.status import read_status
+    from pipeline.report.status import read_status
 
     status = read_status(arguments.output, arguments.rows, arguments.answers)
     return _show(arguments, status, status.as_dict())
@@ -212,7 +212,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _prune(arguments: argparse.Namespace) -> int:
     """Remove the state that no current row uses."""
-    from pipeline.prune import prune
+    from pipeline.driver.prune import prune
 
     pruned = prune(arguments.output)
     text = "Kept {answers_kept:,} answers; removed {answers_removed:,} answers and {tables_removed:,} index tables."

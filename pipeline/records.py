@@ -124,7 +124,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Tap:
+class StateSelection:
     """Which of a prompt's hidden states to return."""
 
     layers: tuple[int, ...]  # counted from the end: -1 is the last layer, after its norm
@@ -135,6 +135,9 @@ class Tap:
         if self.at == "last":
             return [len(token_ids) - 1]
         return [at for at, token in enumerate(token_ids) if self.at == "all" or token == self.marker]
+
+
+Tap = StateSelection  # its name in the first release, which engines of other packages may use
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from PIL import Image
 
 from benchmarks.gpu.inputs import read_pictures
 from benchmarks.gpu.workloads import CHOICES, WORKLOADS, Workload
+from pipeline.config.engine import EngineConfig
+from pipeline.config.job import Job
+from pipeline.config.jobfile import parse_setting
+from pipeline.config.overrides import job_with_overrides
 from pipeline.engines.base import EngineSpec
-from pipeline.engines.config import EngineConfig
 from pipeline.engines.vllm import settings
-from pipeline.job import Job
-from pipeline.jobfile import parse_setting
 from pipeline.models import open_family
 from pipeline.models.base import Family
-from pipeline.overrides import job_with_overrides
 from pipeline.records import SLOT, MediaInfo
 
 Line = dict[str, Any]  # one result, as JSON values

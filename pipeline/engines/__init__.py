@@ -5,8 +5,8 @@ from __future__ import annotations
 import pkgutil
 from typing import TYPE_CHECKING
 
+from pipeline.config.engine import BACKENDS, NO_ENGINE
 from pipeline.engines.base import Engine, EngineSpec
-from pipeline.engines.config import BACKENDS, NO_ENGINE
 from pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,7 +18,9 @@ __all__ = ["Engine", "EngineSpec", "engine_class", "open_engine"]
 def engine_class(backend: str) -> type[Engine]:
     """The class behind `vllm`, `transformers` or `module:Class`."""
     try:
-        found = pkgutil.resolve_name((BACKENDS | {NO_ENGINE: "pipeline.engines.absent:NoEngine"}).get(backend, backend))
+        found = pkgutil.resolve_name(
+            (BACKENDS | {NO_ENGINE: "pipeline.engines.no_engine:NoEngine"}).get(backend, backend)
+        )
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"engine.backend {backend!r} cannot be imported: {error}.") from error
     if not (isinstance(found, type) and issubclass(found, Engine)):

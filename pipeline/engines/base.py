@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
     import numpy as np
 
-    from pipeline.engines.config import EngineConfig
+    from pipeline.config.engine import EngineConfig
     from pipeline.models.base import Family
-    from pipeline.records import Completion, Prompt, Sampling, Tap
+    from pipeline.records import Completion, Prompt, Sampling, StateSelection
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class EngineSpec:
     adapters: dict[str, str] = field(default_factory=dict)  # name to location
     guided: bool = False  # some requests carry a schema
     generates: bool = True  # False if every request is for hidden states
-    tapped_layers: frozenset[int] = frozenset()  # as in Tap
+    tapped_layers: frozenset[int] = frozenset()  # as in StateSelection
     shares_prefixes: bool = True  # False if no request would find its start in a prefix cache
     engines_on_gpu: int = 1  # with this one
     sequences: int = 1024  # the most requests that a GPU runs at once
@@ -80,7 +80,7 @@ class Engine(ABC):
     async def prime(self, prefix: Prompt) -> None:  # noqa: B027
         """Compute the start that several of the next prompts share."""
 
-    async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
+    async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         """[layers, positions, hidden] float32."""
         raise RowError("refused", "This engine gives no hidden states: set engine.backend to transformers.")
 

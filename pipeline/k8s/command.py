@@ -11,7 +11,7 @@ from pipeline.errors import ConfigError
 if TYPE_CHECKING:
     import argparse
 
-    from pipeline.job import Job
+    from pipeline.config.job import Job
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

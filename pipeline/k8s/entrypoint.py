@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline import storage
+from pipeline.config.job import Job, changed_settings
 from pipeline.errors import ConfigError
-from pipeline.job import Job, changed_settings
+from pipeline.io import storage
 
 SKIP_IF_BUSY = "--skip-if-busy"
 

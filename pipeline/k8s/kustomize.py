@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from pipeline.config.job import Job
 from pipeline.errors import ConfigError
-from pipeline.job import Job
 from pipeline.k8s import manifests
 from pipeline.k8s.entrypoint import SKIP_IF_BUSY
 from pipeline.k8s.options import Options

@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
-from pipeline import storage
+from pipeline.config.job import Job
 from pipeline.errors import ConfigError
-from pipeline.job import Job
+from pipeline.io import storage
 from pipeline.k8s.entrypoint import SKIP_IF_BUSY, entrypoint
 from pipeline.k8s.options import Options
 from pipeline.k8s.pods import Object, cluster_spec, helper_pod

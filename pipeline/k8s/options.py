@@ -5,7 +5,7 @@ import zoneinfo
 from dataclasses import dataclass
 
 from pipeline.errors import ConfigError
-from pipeline.keys import hash_values
+from pipeline.io.keys import hash_values
 
 # A RayCronJob's limit. It leaves room for a tick's suffix within a RayJob's 47.
 NAME_LENGTH = 36

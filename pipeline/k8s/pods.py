@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
+from pipeline.config.nodes import GPU_NODES, NODE_SETTINGS, ROLE_LABEL
 from pipeline.k8s.options import Options
 from pipeline.k8s.sizing import GpuGroup
-from pipeline.runtime.nodes import GPU_NODES, NODE_SETTINGS, ROLE_LABEL
 
 Object = dict[str, Any]
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from pipeline.config.job import Job
 from pipeline.engines.vllm.settings import why_no_hidden_states
-from pipeline.job import Job
-from pipeline.runtime.placement import Cluster, place
+from pipeline.planning.placement import Cluster, place
 
 
 @dataclass(frozen=True)

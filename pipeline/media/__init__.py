@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
-from pipeline.keys import hash_bytes, hash_values
-from pipeline.media.config import MediaConfig
+from pipeline.io.keys import hash_bytes, hash_values
 from pipeline.media.isolation import may_crash
 from pipeline.media.sniff import kind_of_bytes
 from pipeline.records import MediaInfo, MediaKind
@@ -32,7 +32,7 @@ def identify(
 ) -> MediaInfo:
     """The key and size after normalising. By "bytes", only an image's header is read, unless its look is wanted."""
     from pipeline.media import audio, images
-    from pipeline.media.look import look_of
+    from pipeline.media.perceptual import perceptual_hash
 
     check_size(len(data), config)
     kind = kind_of_bytes(data) or "image"
@@ -48,7 +48,7 @@ def identify(
     else:
         key = hash_values(kind, digest, config.background_rgb)
     width, height = images.measure(data, config) if picture is None else images.size_of(picture)
-    appearance = look_of(images.as_image(picture)) if picture is not None and look else None
+    appearance = perceptual_hash(images.as_image(picture)) if picture is not None and look else None
     return MediaInfo(key, kind, width, height, digest, look=appearance)
 
 

@@ -4,8 +4,8 @@ import io
 
 import numpy as np
 
+from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
-from pipeline.media.config import MediaConfig
 
 SAMPLE_RATE = 16_000
 _BLOCK_VALUES = 1 << 20

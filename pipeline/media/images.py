@@ -11,11 +11,11 @@ from typing import IO, TypeVar, cast
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
-from pipeline.keys import hash_bytes
+from pipeline.io.keys import hash_bytes
 from pipeline.media import jpeg, tiff
 from pipeline.media.colour import to_srgb
-from pipeline.media.config import MediaConfig
 from pipeline.media.repair import drop_metadata
 from pipeline.media.sniff import explain_unknown
 

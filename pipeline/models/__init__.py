@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from pipeline.errors import ConfigError, RowError
 
 if TYPE_CHECKING:
+    from pipeline.config.model import ModelConfig
     from pipeline.models.base import Family
     from pipeline.models.checkpoint import Checkpoint
-    from pipeline.models.config import ModelConfig
 
 ENTRY_POINT_GROUP = "mmpipe.families"
 

@@ -12,11 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from pipeline.config.model import SIZE_SETTINGS
 from pipeline.errors import ConfigError, RowError
-from pipeline.keys import hash_values
+from pipeline.io.keys import hash_values
 from pipeline.models.adapter import Adapter
 from pipeline.models.chat import Chat, TemplateChat, named_tokens, turn
-from pipeline.models.config import SIZE_SETTINGS
 from pipeline.models.thought import Thought
 from pipeline.models.tokenizer import Tokenizer, open_tokenizer
 from pipeline.records import SLOT
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
+    from pipeline.config.model import ModelConfig
     from pipeline.models.checkpoint import Checkpoint
-    from pipeline.models.config import ModelConfig
     from pipeline.models.towers.base import Tower
     from pipeline.records import Layout, MediaInfo, MediaKind, Message, Prepared
 

@@ -13,9 +13,9 @@ from hashlib import file_digest
 from pathlib import Path
 from uuid import uuid4
 
-from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.keys import hash_values
+from pipeline.io import storage
+from pipeline.io.keys import hash_values
 
 _PARALLEL_FILES = 8
 _DOWNLOAD_BYTES = 32 << 20

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from pipeline import storage, tables
 from pipeline.errors import ConfigError
+from pipeline.io import storage, tables
 from pipeline.notebook.result import Result
 from pipeline.sources.roles import HEAD_ROWS, Roles, gather_evidence
 from pipeline.tasks.labels import note_labels

@@ -10,13 +10,13 @@ from itertools import islice
 
 import pyarrow as pa
 
-from pipeline import tables
+from pipeline.config.jobfile import load_job
 from pipeline.errors import ConfigError, RowError
-from pipeline.jobfile import load_job
+from pipeline.io import tables
 from pipeline.records import MediaInfo, Shard
+from pipeline.report.status import Snapshot
 from pipeline.sources.roles import EMBEDDED, HEAD_ROWS, gather_evidence
 from pipeline.stages.scan import fetch_media
-from pipeline.status import Snapshot
 
 _BATCH_ROWS = 64
 _COLUMNS = ["row_id", "place", "media", "error"]

@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from pipeline import output, storage
+from pipeline.io import storage
+from pipeline.io.schemas import MARKS
 from pipeline.notebook.origins import Origins
+from pipeline.report.status import Snapshot
 from pipeline.report.thumbnails import RowMedia, make_thumbnails
-from pipeline.schemas import MARKS
-from pipeline.status import Snapshot
+from pipeline.stages import output
 from pipeline.tasks.columns import as_text, is_feature
 
 if TYPE_CHECKING:
     import pandas as pd
     import ray.data
 
-    from pipeline.summary import Summary
+    from pipeline.driver.summary import Summary
 
 _SHOWN_ROWS = 50
 _PICTURES_A_ROW = 4

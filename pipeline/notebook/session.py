@@ -13,16 +13,17 @@ from typing import Any, Self
 
 import yaml
 
-from pipeline import flow, storage
+from pipeline.config.job import Job, OutputConfig, changed_settings
+from pipeline.config.jobfile import read_job_file
+from pipeline.config.overrides import Location, job_with_overrides
+from pipeline.driver import flow
 from pipeline.errors import ConfigError
-from pipeline.job import Job, OutputConfig, changed_settings
-from pipeline.jobfile import read_job_file
+from pipeline.io import storage
 from pipeline.notebook.data import stage
 from pipeline.notebook.result import Result
-from pipeline.overrides import Location, job_with_overrides
-from pipeline.runtime import dataflow
-from pipeline.runtime.chatter import chatter_to
-from pipeline.runtime.host import SessionHost
+from pipeline.runners import dataflow
+from pipeline.runners.logs import logs_to
+from pipeline.runners.runner import SessionRunner
 
 Tasks = Mapping[str, Mapping[str, Any]]
 
@@ -44,8 +45,8 @@ class Session:
         self._model, self._set = model, dict(set or {})
         self._last = self._job(None, None, None)
         self._folder = tempfile.mkdtemp(prefix="mmpipe-session-")
-        self._host = SessionHost()
-        self._finalizer = weakref.finalize(self, _close, self._host, self._folder, False)
+        self._runner = SessionRunner()
+        self._finalizer = weakref.finalize(self, _close, self._runner, self._folder, False)
 
     def ask(
         self, data: Any = None, prompt: str | None = None, *, tasks: Tasks | None = None, limit: int | None = None
@@ -66,13 +67,13 @@ class Session:
         try:
             warm = _reading(warm, data, os.path.join(self._folder, "in"), limit)
             with dataflow.in_process():
-                summary = flow.run(warm, self._host)
+                summary = flow.run(warm, self._runner)
             self._last = job
             return Result(summary, summary.output, stays=False)
         except ConfigError:
             raise  # found before any work, so the model stays
         except BaseException:
-            self._host.unload()
+            self._runner.unload()
             raise
 
     def save(self, path: Location, *, input: Location | None = None, output: Location | None = None) -> None:
@@ -85,8 +86,8 @@ class Session:
 
     def close(self) -> None:
         if self._finalizer.detach():
-            with chatter_to(None):
-                _close(self._host, self._folder, True)
+            with logs_to(None):
+                _close(self._runner, self._folder, True)
 
     def __enter__(self) -> Self:
         return self
@@ -135,10 +136,10 @@ def _reading(job: Job, data: Any, folder: str, limit: int | None) -> Job:
     return replace(job, input=source)
 
 
-def _close(host: SessionHost, folder: str, leave_ray: bool) -> None:
+def _close(runner: SessionRunner, folder: str, leave_ray: bool) -> None:
     """A session that is only collected leaves Ray up, as its successor may be using it."""
     if leave_ray:
-        host.close()
+        runner.close()
     else:
-        host.unload()
+        runner.unload()
     shutil.rmtree(folder, ignore_errors=True)

@@ -6,10 +6,10 @@ import tempfile
 import time
 from typing import IO, Any
 
-from pipeline import storage
 from pipeline.errors import ConfigError
-from pipeline.keys import hash_values
-from pipeline.status import Snapshot
+from pipeline.io import storage
+from pipeline.io.keys import hash_values
+from pipeline.report.status import Snapshot
 from pipeline.tasks.columns import is_feature, samples
 
 _IN_MEMORY_BYTES = 128 << 20

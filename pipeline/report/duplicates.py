@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import tables
+from pipeline.io import tables
+from pipeline.report.status import IndexedShard, Snapshot
 from pipeline.report.thumbnails import RowMedia
-from pipeline.state.census import KEPT
-from pipeline.status import IndexedShard, Snapshot
+from pipeline.state.distinct import KEPT
 
 CLUSTERS = 12
 _CANDIDATES = 8 * CLUSTERS

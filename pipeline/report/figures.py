@@ -7,12 +7,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import output, storage
+from pipeline.io import storage
 from pipeline.report.distributions import Bar, TaskFigures
 from pipeline.report.duplicates import Duplicates, find_duplicates
 from pipeline.report.sample import Sampler, SampleRow
+from pipeline.report.status import FAILURE_COLUMNS, Snapshot, Status
 from pipeline.report.thumbnails import Thumbnails, make_thumbnails
-from pipeline.status import FAILURE_COLUMNS, Snapshot, Status
+from pipeline.stages import output
 
 PICTURES_A_ROW = 4
 _EXAMPLES = 3

@@ -7,11 +7,12 @@ from importlib import resources
 
 from jinja2 import Environment, StrictUndefined
 
-from pipeline import __version__, storage
+from pipeline import __version__
 from pipeline.errors import ConfigError
+from pipeline.io import storage
 from pipeline.report import sample
 from pipeline.report.figures import PICTURES_A_ROW, gather_figures
-from pipeline.status import Snapshot
+from pipeline.report.status import Snapshot
 
 NAME = "_report.html"
 MAX_BYTES = 4_800_000

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.keys import hash_values
+from pipeline.io.keys import hash_values
+from pipeline.io.schemas import USER_PREFIX
+from pipeline.report.status import IndexedShard, Settled, Snapshot
 from pipeline.report.thumbnails import RowMedia
-from pipeline.schemas import USER_PREFIX
 from pipeline.state.manifest import decode_schema
-from pipeline.status import IndexedShard, Settled, Snapshot
 from pipeline.tasks.columns import as_text
 
 ROWS = 300

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import storage
+from pipeline.config.job import Job
+from pipeline.config.jobfile import load_job
 from pipeline.errors import MmpipeError, RowError
-from pipeline.job import Job
-from pipeline.jobfile import load_job
+from pipeline.io import storage
 from pipeline.media import images
 from pipeline.records import MediaInfo
+from pipeline.report.status import IndexedShard, Snapshot
 from pipeline.stages.scan import fetch_media
-from pipeline.status import IndexedShard, Snapshot
 
 SECONDS = 10.0  # for all of them
 _SIDE = 192

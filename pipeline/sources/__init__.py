@@ -6,9 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.config.names import find_column
     from pipeline.sources.columns import conform_columns, unify_columns
     from pipeline.sources.discovery import discover
-    from pipeline.sources.names import find_column
 
 __all__ = ["conform_columns", "discover", "find_column", "unify_columns"]
 

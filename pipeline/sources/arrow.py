@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pyarrow as pa
 
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.base import Record
 from pipeline.sources.columnar import ColumnarReader, between, cut_groups, with_unique_names
 

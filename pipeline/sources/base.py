@@ -15,10 +15,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from pipeline import storage
+from pipeline.config.input import InputConfig
+from pipeline.config.names import find_column
 from pipeline.errors import RowError
-from pipeline.sources.config import InputConfig
-from pipeline.sources.names import find_column
+from pipeline.io import storage
 from pipeline.sources.roles import Roles, gather_evidence
 
 SHARD_BYTES = 256 << 20

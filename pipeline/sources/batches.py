@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from pipeline.config.names import plain_name
 from pipeline.errors import RowError
-from pipeline.sources.names import plain_name
 from pipeline.sources.roles import may_be_request
 
 # Fields go by their plain names, as Gemini takes both `top_p` and `topP`.

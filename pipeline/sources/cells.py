@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from pipeline import storage
 from pipeline.errors import RowError
+from pipeline.io import storage
 from pipeline.media.sniff import kind_of_bytes
 
 try:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline import storage
+from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, RowError
+from pipeline.io import storage
 from pipeline.sources import base
-from pipeline.sources.ahead import map_ahead
 from pipeline.sources.base import Reader
-from pipeline.sources.config import InputConfig
 from pipeline.sources.filenames import composed, is_media
 from pipeline.sources.formats import LAKES, format_of_contents, format_of_name, reader_class, suffix_of
 from pipeline.sources.listing import LIST_SUFFIXES, Listing
 from pipeline.sources.metadata import Metadata, is_metadata, read_metadata
+from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.roles import EMBEDDED, Roles
 from pipeline.sources.text import printable
 
@@ -70,7 +70,7 @@ class Chooser:
 
         if storage.is_local(listing.root) or not (media or any(kinds.values())):
             bare = [name for name in kinds if not suffix_of(name) and listing.files[name].size]
-            guesses = map_ahead(
+            guesses = map_prefetching(
                 lambda name: self.known.get(name) or format_of_contents(listing.files[name].uri),
                 bare,
                 lambda name: not storage.is_local(listing.root),

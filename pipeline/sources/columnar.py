@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.config.names import find_column
 from pipeline.errors import RowError
 from pipeline.sources import base
 from pipeline.sources.base import Damage, Reader, Record
 from pipeline.sources.columns import holds_bytes, item_type
-from pipeline.sources.names import find_column
 from pipeline.sources.roles import EMBEDDED, MOST_HEAD_ROWS, OTHER, gather_evidence, media_rank
 
 _BATCH_ROWS = 1024

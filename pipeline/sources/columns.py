@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import ConfigError
-from pipeline.schemas import USER_PREFIX
+from pipeline.io.schemas import USER_PREFIX
 
 # Notes in a field's metadata, for `unify_columns`.
 _INFERRED = b"mmpipe.inferred"  # the format declares no type, so text may stand in when shards disagree

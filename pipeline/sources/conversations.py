@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.config.names import plain_name, read_field
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_name
 from pipeline.records import Message
 from pipeline.sources import batches, cells
 from pipeline.sources.jsonl import parse_json
-from pipeline.sources.names import plain_name, read_field
 from pipeline.sources.roles import Group, holds_turns, is_prompt, may_be_request, media_rank
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline import storage
+from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.keys import hash_values
+from pipeline.io import storage
+from pipeline.io.keys import hash_values
 from pipeline.records import Shard
 from pipeline.sources import base, folder
-from pipeline.sources.ahead import map_ahead
 from pipeline.sources.choice import Chooser
-from pipeline.sources.config import InputConfig
 from pipeline.sources.filenames import count_suffixes
 from pipeline.sources.formats import reader_class
 from pipeline.sources.lakes.find import keep_live_files
 from pipeline.sources.listing import Listing, list_input
+from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.text import printable
 
 BUNDLE_FILES = 1000
@@ -132,7 +132,7 @@ def _split_files(
         ]
 
     remote = not storage.is_local(listing.root)
-    return [shard for shards in map_ahead(split, files, lambda name: remote) for shard in shards]
+    return [shard for shards in map_prefetching(split, files, lambda name: remote) for shard in shards]
 
 
 def _bundle(kind: str, listing: Listing, members: list[dict[str, Any]], previous: Sequence[Shard]) -> Iterator[Shard]:

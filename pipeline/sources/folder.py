@@ -4,16 +4,16 @@ import posixpath
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline import storage
+from pipeline.config.names import find_column
 from pipeline.errors import RowError
-from pipeline.keys import hash_bytes
+from pipeline.io import storage
+from pipeline.io.keys import hash_bytes
 from pipeline.media.sniff import kind_of_name
-from pipeline.sources.ahead import map_ahead
 from pipeline.sources.base import Blob, Reader, Record, read_partitions
 from pipeline.sources.filenames import composed, unread_media
 from pipeline.sources.listing import Listing
 from pipeline.sources.metadata import Metadata, further_files, is_media_column, named_file, read_metadata
-from pipeline.sources.names import find_column
+from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.sidecars import add_columns, add_sidecar
 from pipeline.sources.text import printable
 
@@ -53,7 +53,7 @@ class FolderReader(Reader):
         indices = range(len(members)) if wanted is None else sorted({place >> _ROW_BITS for place in wanted})
         remote = not storage.is_local(self.uri)
         present = (index for index in indices if index < len(members))
-        for records in map_ahead(self._read_member, present, lambda at: remote and "sidecars" in members[at]):
+        for records in map_prefetching(self._read_member, present, lambda at: remote and "sidecars" in members[at]):
             yield from (record for record in records if wanted is None or record.place in wanted)
 
     def _read_member(self, index: int) -> list[Record]:

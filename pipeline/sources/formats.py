@@ -7,7 +7,7 @@ import importlib
 import re
 from typing import TYPE_CHECKING
 
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.media.sniff import kind_of_bytes
 from pipeline.sources.text import BLANK, decompress, detect_encoding
 

@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError
 from pipeline.sources import cells, roles
 from pipeline.sources.base import Damage
-from pipeline.sources.config import InputConfig
 from pipeline.sources.jsonscan import Scanner
 
 Path = tuple[str, ...]

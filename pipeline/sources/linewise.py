@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from pipeline import storage
 from pipeline.errors import RowError
+from pipeline.io import storage
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources import base
 from pipeline.sources.base import Reader, Record

@@ -8,16 +8,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pipeline import storage
+from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.sources.ahead import THREADS, map_ahead
+from pipeline.io import storage
+from pipeline.io.storage import MISSING, FileInfo
 from pipeline.sources.base import parent
-from pipeline.sources.config import InputConfig
 from pipeline.sources.filenames import composed, is_media, is_visible
 from pipeline.sources.formats import format_of_name, suffix_of
 from pipeline.sources.patterns import Patterns, expand_braces, is_glob, lineage, split_pattern
+from pipeline.sources.prefetch import THREADS, map_prefetching
 from pipeline.sources.text import BLANK, open_lines, printable
-from pipeline.storage import MISSING, Entry
 
 LIST_SUFFIXES = ("txt", "list", "lst", "manifest")
 MOST_MISSING = 1000  # named files, if they also outnumber those that were found
@@ -27,8 +27,8 @@ MOST_MISSING = 1000  # named files, if they also outnumber those that were found
 class Listing:
     root: str
     exclude: Sequence[str] = ()
-    files: dict[str, Entry] = field(default_factory=dict)  # by path under the root
-    nearby: dict[str, Entry] = field(default_factory=dict)  # all that was seen, for sidecars
+    files: dict[str, FileInfo] = field(default_factory=dict)  # by path under the root
+    nearby: dict[str, FileInfo] = field(default_factory=dict)  # all that was seen, for sidecars
     hidden: set[str] = field(default_factory=set)  # the topmost names that were passed over as hidden
     others_output: list[str] = field(default_factory=list)  # files that matched, but that another job wrote
     matches: Callable[[str], bool] = lambda name: True  # whether input.uri takes in this path
@@ -143,7 +143,7 @@ def _is_shared_state(folder: str) -> bool:
     return any(re.fullmatch(r"[0-9a-f]{32}\.json", name) for name in storage.list_names(f"{folder}/outputs"))
 
 
-def _list_file(entry: Entry, config: InputConfig) -> Listing:
+def _list_file(entry: FileInfo, config: InputConfig) -> Listing:
     root, _, name = _without_query(entry.uri).rpartition("/")
     listing = Listing(root or "/", config.exclude, named=True)
     listed = _read_list(entry.uri, listing.root, config) if suffix_of(name) in LIST_SUFFIXES else None
@@ -169,12 +169,12 @@ def _read_list(uri: str, root: str, config: InputConfig) -> list[str] | None:
     return uris
 
 
-def look_up(uri: str) -> tuple[Entry, OSError | None]:
+def look_up(uri: str) -> tuple[FileInfo, OSError | None]:
     """A file that cannot be found is still listed, so that it fails by name when it is read."""
     try:
         return storage.describe(uri), None
     except OSError as error:
-        return Entry(uri, 0, MISSING), error
+        return FileInfo(uri, 0, MISSING), error
 
 
 def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
@@ -195,7 +195,7 @@ def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
     listing.named = True
     missing: list[str] = []
     outages: list[OSError] = []
-    looked = map_ahead(
+    looked = map_prefetching(
         lambda each: (each[0], *look_up(each[1])), name_each(), lambda each: not storage.is_local(each[1])
     )
     with contextlib.closing(looked):

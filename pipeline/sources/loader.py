@@ -11,16 +11,16 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from pipeline import storage
+from pipeline.config.input import InputConfig
+from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
+from pipeline.io import storage
 from pipeline.media import check_size
-from pipeline.media.config import MediaConfig
 from pipeline.sources import cells
 from pipeline.sources.base import Blob
-from pipeline.sources.config import InputConfig
 
 if TYPE_CHECKING:
-    from pipeline.sources.web import Fetcher
+    from pipeline.sources.web import UrlFetcher
 
 Reference = Blob | bytes | str
 
@@ -46,7 +46,7 @@ class Loader:
         self._allowed = [_canonical(place) for place in (root, config.base or root, *config.allow_paths)]
         self._config = config
         self._limits = limits
-        self._fetcher: Fetcher | None = None
+        self._fetcher: UrlFetcher | None = None
         self._lock = threading.Lock()
         self._versions = _versions.get()
 
@@ -116,10 +116,10 @@ class Loader:
         return storage.read_head(uri, self._limits.max_bytes + 1, size)
 
     def _fetch(self, url: str) -> bytes:
-        from pipeline.sources.web import Fetcher
+        from pipeline.sources.web import UrlFetcher
 
         with self._lock:
-            self._fetcher = self._fetcher or Fetcher(self._config, self._limits.max_bytes)
+            self._fetcher = self._fetcher or UrlFetcher(self._config, self._limits.max_bytes)
         return self._fetcher.get(url)
 
 

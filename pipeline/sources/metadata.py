@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.config.input import InputConfig
+from pipeline.config.names import find_column
 from pipeline.sources.base import READ_FAULTS, Damage, Record, is_damage
-from pipeline.sources.config import InputConfig
 from pipeline.sources.filenames import is_media
 from pipeline.sources.formats import format_of_name, reader_class
-from pipeline.sources.names import find_column
 from pipeline.sources.roles import media_rank
 
 _FILE_COLUMNS = ("file_name", "image", "image_path", "file_path", "path", "file", "audio", "name")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources import base
 from pipeline.sources.base import Damage, Record
 from pipeline.sources.columnar import ArrowRow as ArrowRow

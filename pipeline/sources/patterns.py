@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from pipeline import storage
 from pipeline.errors import ConfigError, require
+from pipeline.io import storage
 from pipeline.sources.base import parent
 
 MOST_NAMES = 1_000_000

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.config.names import column_of, find_column, plain_name, read_field, walk_fields
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_bytes, kind_of_name
 from pipeline.sources import cells
-from pipeline.sources.names import column_of, find_column, plain_name, read_field, walk_fields
 
 # What the first rows show a column to hold, from the weakest sign to the strongest.
 OTHER, FOREIGN, URL, FILE, EMBEDDED, REQUEST = EVIDENCE = ("other", "foreign", "url", "file", "embedded", "request")

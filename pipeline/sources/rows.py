@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline import media, storage
+from pipeline import media
+from pipeline.config.job import Job
+from pipeline.config.names import column_of, find_column, read_field
 from pipeline.errors import RowError
-from pipeline.job import Job
-from pipeline.keys import hash_bytes
+from pipeline.io import storage
+from pipeline.io.keys import hash_bytes
 from pipeline.records import MediaInfo, Shard
 from pipeline.sources import cells
 from pipeline.sources.base import Reader, Record
@@ -18,7 +20,6 @@ from pipeline.sources.conversations import Request, read_request
 from pipeline.sources.discovery import source_of
 from pipeline.sources.formats import reader_class
 from pipeline.sources.loader import Loader, Reference, name_of
-from pipeline.sources.names import column_of, find_column, read_field
 from pipeline.sources.roles import Columns, Roles, is_stem
 from pipeline.sources.stems import Stems
 from pipeline.sources.text import printable

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from pipeline.config.input import InputConfig
 from pipeline.errors import RowError
 from pipeline.sources.base import Blob
-from pipeline.sources.config import InputConfig
 from pipeline.sources.jsonl import parse_json
 from pipeline.sources.text import NOT_UNICODE, detect_encoding, printable
 

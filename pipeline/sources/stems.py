@@ -5,8 +5,8 @@ import functools
 import itertools
 import posixpath
 
-from pipeline import storage
 from pipeline.errors import RowError
+from pipeline.io import storage
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import Reader, intact
 from pipeline.sources.loader import Loader, Reference

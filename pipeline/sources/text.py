@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO, cast
 
-from pipeline import storage
+from pipeline.io import storage
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),

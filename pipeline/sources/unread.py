@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pipeline.config.names import walk_fields
 from pipeline.errors import RowError
 from pipeline.sources import cells, roles
 from pipeline.sources.base import Reader
-from pipeline.sources.names import walk_fields
 from pipeline.sources.roles import Group
 
 _MAY_HOLD_MEDIA = re.compile(r"string|binary|uint8|pixel|(list<.*){3}")  # in a column's name and Arrow type

@@ -15,8 +15,8 @@ import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from pipeline import __version__
+from pipeline.config.input import InputConfig
 from pipeline.errors import RowError
-from pipeline.sources.config import InputConfig
 
 ATTEMPTS = 3
 FIRST_DELAY = 0.5  # seconds, doubled at each attempt
@@ -41,7 +41,7 @@ class _Host:
         self.silences = 0
 
 
-class Fetcher:
+class UrlFetcher:
     """Safe to share between threads."""
 
     def __init__(self, config: InputConfig, max_bytes: int) -> None:

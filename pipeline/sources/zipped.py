@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
-from pipeline import storage
 from pipeline.errors import RowError
+from pipeline.io import storage
 from pipeline.sources import base
 from pipeline.sources.base import Blob, Damage
 from pipeline.sources.filenames import count_suffixes, is_clutter, is_media
@@ -28,7 +28,9 @@ class ZipReader(FolderReader):
     @functools.cached_property
     def members(self) -> Sequence[Member]:
         files = {
-            name: storage.Entry(name, info.file_size, "") for name, info in self._files.items() if not is_clutter(name)
+            name: storage.FileInfo(name, info.file_size, "")
+            for name, info in self._files.items()
+            if not is_clutter(name)
         }
         media = [name for name in files if is_media(name)]
         if not media:

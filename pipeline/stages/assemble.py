@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import storage, tables
-from pipeline.keys import hash_bytes
-from pipeline.output import OutputFormat
+from pipeline.io import storage, tables
+from pipeline.io.keys import hash_bytes
 from pipeline.stages.group import bucket_bits
+from pipeline.stages.output import OutputFormat
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Claim

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     import numpy as np
 
-    from pipeline.recipe import Recipe
+    from pipeline.planning.resolved import ResolvedJob
     from pipeline.records import Prepared
     from pipeline.stages.parcels import Parcel
 
@@ -37,7 +37,7 @@ class Encoder:
 
     def __init__(
         self,
-        recipe: Recipe,
+        resolved: ResolvedJob,
         device: Literal["cpu", "gpu"],
         gpu_memory: float | None = None,
         replicas: int = 1,
@@ -46,10 +46,10 @@ class Encoder:
         let_idle_threads_sleep()
         from pipeline.models.towers.runner import TowerRunner
 
-        config = recipe.job.encoder
-        dtype = recipe.family.resolve_dtype(device)
+        config = resolved.job.encoder
+        dtype = resolved.family.resolve_dtype(device)
         cores = max(1, usable_cores() // replicas)
-        self._runner = TowerRunner(recipe.family, device, dtype, config.batch_tokens, gpu_memory, cores)
+        self._runner = TowerRunner(resolved.family, device, dtype, config.batch_tokens, gpu_memory, cores)
         self._lock = threading.Lock()
         self._running: dict[str, Future[np.ndarray]] = {}
         self._cache: OrderedDict[str, Future[np.ndarray]] = OrderedDict()

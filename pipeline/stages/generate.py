@@ -17,10 +17,10 @@ import pyarrow as pa
 from pipeline.engines import open_engine
 from pipeline.engines.base import EngineSpec
 from pipeline.errors import EngineDeadError, MmpipeError, RowError
+from pipeline.io.schemas import ANSWERS
 from pipeline.models.base import Family
-from pipeline.recipe import Recipe
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MediaInput, Prompt, Request
-from pipeline.schemas import ANSWERS
 from pipeline.stages.parcels import Item, Parcel
 from pipeline.tasks.answering import answer
 
@@ -50,7 +50,7 @@ class Generator:
         self._capacity = self._engine.capacity(self._engine.spec)
         self._slots = asyncio.Semaphore(self._capacity)
         self._run = ""
-        self._recipe: Recipe
+        self._resolved: ResolvedJob
         self._unreported_loads, self._reported_tokens = 1, 0
         self._idle, self._idle_since = 0.0, 0.0
         self._alone = asyncio.Lock()
@@ -123,7 +123,7 @@ class Generator:
         name = "parcel " + parcel.items[0].requests[0].key
         try:
             if parcel.run != self._run:  # a session's next call, with other tasks
-                self._recipe = await self._ledger("recipe", parcel.run)
+                self._resolved = await self._ledger("resolved", parcel.run)
                 self._run, self._idle = parcel.run, 0.0
             deaths = await self._ledger("begin", name)
             ask = self._ask_alone if deaths >= _DEATHS else partial(self._ask_together, {})
@@ -152,7 +152,7 @@ class Generator:
         self, item: Item, ask: Callable[..., Awaitable[dict[str, Any]]], counts: Counter[str]
     ) -> None:
         media = tuple(
-            MediaInput(self._recipe.embedding_key(info.key), info, data, self._engine.spec.embedded)
+            MediaInput(self._resolved.embedding_key(info.key), info, data, self._engine.spec.embedded)
             for info, data in zip(item.infos, item.media, strict=False)
         )
 
@@ -220,7 +220,7 @@ class Generator:
     async def _ask(
         self, request: Request, media: tuple[MediaInput, ...], primers: Primers | None = None
     ) -> dict[str, Any]:
-        seconds, task = self._recipe.job.engine.request_timeout, self._recipe.tasks[request.task]
+        seconds, task = self._resolved.job.engine.request_timeout, self._resolved.tasks[request.task]
         try:
             async with asyncio.timeout(seconds):
                 if primers is not None and request.shared:

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import storage, tables
-from pipeline.recipe import Recipe
+from pipeline.io import storage, tables
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MediaInfo, Request
 from pipeline.stages.prefixes import find_sharing
 from pipeline.state.answers import AnswerStore
@@ -40,7 +40,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Grouper:
-    recipe: Recipe
+    resolved: ResolvedJob
     state: StateFolder
     run: str
     partitions: int
@@ -60,7 +60,7 @@ class Grouper:
         requests = requests.filter(pc.field("shard") != UNDER_WAY)
         known = AnswerStore(self.state.answers).look_up(requests["key"], ["key", "error", "run", "time"])
         again = pc.is_valid(known["error"])
-        if not self.recipe.job.run.retry_failed:
+        if not self.resolved.job.run.retry_failed:
             again = pc.and_(again, pc.fill_null(pc.struct_field(known["error"], "transient"), False))
         settled = known["key"].filter(pc.invert(pc.and_(again, pc.not_equal(known["run"], self.run))))
         requests = requests.filter(pc.invert(pc.is_in(requests["key"], settled.combine_chunks())))
@@ -102,7 +102,8 @@ class Grouper:
         media = pa.Table.from_struct_array(pc.list_flatten(items["media"]))
         shapes = media.group_by(["kind", "width", "height"]).aggregate([([], "count_all")]).to_pylist()
         layouts = [
-            self.recipe.family.layout(MediaInfo("", shape["kind"], shape["width"], shape["height"])) for shape in shapes
+            self.resolved.family.layout(MediaInfo("", shape["kind"], shape["width"], shape["height"]))
+            for shape in shapes
         ]
         return Work(
             shard,
@@ -128,7 +129,7 @@ class Grouper:
             if len(asked) >= _SAMPLE:
                 break
         tokens = sum(request.prompt_tokens for request, _ in asked)
-        return 1 - find_sharing(self.recipe, asked).computed_tokens / tokens if tokens else 0
+        return 1 - find_sharing(self.resolved, asked).computed_tokens / tokens if tokens else 0
 
 
 def bucket_bits(partitions: int) -> int:

@@ -6,12 +6,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import storage, tables
 from pipeline.errors import ShardError
-from pipeline.keys import hash_bytes, hash_values
-from pipeline.recipe import Recipe
+from pipeline.io import storage, tables
+from pipeline.io.keys import hash_bytes, hash_values
+from pipeline.io.schemas import user_columns
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
-from pipeline.schemas import user_columns
 from pipeline.sources.loader import noting_versions
 from pipeline.stages.requests import build_requests
 from pipeline.stages.scan import rescan_rows, scan_shard
@@ -21,17 +21,17 @@ from pipeline.state.manifest import Indexed, decode_schema, encode_schema
 from pipeline.tasks.corrections import PROMPT_RULES, may_be_misworded
 
 
-def is_misworded(indexed: Indexed, recipe: Recipe) -> bool:
+def is_misworded(indexed: Indexed, resolved: ResolvedJob) -> bool:
     """Whether an earlier release wrote these requests, and some may differ now."""
     if indexed.prompt_rules >= PROMPT_RULES:
         return False
     columns = decode_schema(indexed.columns)
-    return any(may_be_misworded(task, columns) for task in recipe.tasks.values())
+    return any(may_be_misworded(task, columns) for task in resolved.tasks.values())
 
 
 @dataclass(frozen=True)
 class Indexer:
-    recipe: Recipe
+    resolved: ResolvedJob
     state: StateFolder
     limit: int | None = None
 
@@ -46,7 +46,7 @@ class Indexer:
         # Damage may have come about on the way, so such a scan is never taken as final.
         if scanned is None or scanned["damage"] or self._lost_its_links(scanned):
             scan_id, scanned = self._scan(shard)
-        elif scanned["retry"] or (self.recipe.job.run.retry_failed and scanned["failed"]):
+        elif scanned["retry"] or (self.resolved.job.run.retry_failed and scanned["failed"]):
             scanned = self._retry(shard, scan_id, scanned)
         indexed = self._with_requests(scan_id, scanned)
         return replace(indexed, links_id=scanned.get("links"), skipped=scanned.get("skipped", {}))
@@ -58,15 +58,15 @@ class Indexer:
             return True
 
     def _with_requests(self, scan_id: str, scanned: dict[str, Any]) -> Indexed:
-        requests_id = self.recipe.requests_id(scan_id)
+        requests_id = self.resolved.requests_id(scan_id)
         digest = hash_values(requests_id, scanned["digest"])
         stored = tables.read_note(self.state.index_file(requests_id))
-        if stored and stored["digest"] == digest and not is_misworded(Indexed(**stored), self.recipe):
+        if stored and stored["digest"] == digest and not is_misworded(Indexed(**stored), self.resolved):
             return Indexed(**stored)
 
         rows = tables.read_table(self.state.index_file(scan_id))
-        requests = build_requests(rows, self.recipe)
-        asked = pc.is_valid(requests["key"]).to_numpy().reshape(self.recipe.slots, len(rows))
+        requests = build_requests(rows, self.resolved)
+        asked = pc.is_valid(requests["key"]).to_numpy().reshape(self.resolved.slots, len(rows))
         media = pc.list_flatten(rows["media"])
         indexed = Indexed(
             scan_id,
@@ -89,32 +89,32 @@ class Indexer:
         return indexed
 
     def _stored_scan(self, shard: Shard) -> tuple[str, Any]:
-        whole = self.recipe.scan_id(shard)
+        whole = self.resolved.scan_id(shard)
         scanned = tables.read_note(self.state.index_file(whole))
         if self.limit is None or (scanned and scanned["rows"] <= self.limit):
             return whole, scanned
-        part = self.recipe.scan_id(shard, self.limit)
+        part = self.resolved.scan_id(shard, self.limit)
         return part, tables.read_note(self.state.index_file(part))
 
     def _scan(self, shard: Shard) -> tuple[str, dict[str, Any]]:
-        whole = self.recipe.scan_id(shard)
+        whole = self.resolved.scan_id(shard)
         versions: dict[str, str] = {}
-        with noting_versions(versions if self.recipe.job.run.watch_media else None):
-            scan = scan_shard(shard, self.recipe.job, limit=self.limit, staging=self.state.staging(whole))
-        scan_id = self.recipe.scan_id(shard, self.limit) if len(scan.table) == self.limit else whole
+        with noting_versions(versions if self.resolved.job.run.watch_media else None):
+            scan = scan_shard(shard, self.resolved.job, limit=self.limit, staging=self.state.staging(whole))
+        scan_id = self.resolved.scan_id(shard, self.limit) if len(scan.table) == self.limit else whole
         links = store_links(self.state, shard, versions, None)
         known = {"rows_seen": scan.rows_seen, "damage": scan.damage, "skipped": scan.skipped, "links": links}
         return scan_id, self._store(scan_id, scan.table, known)
 
     def _retry(self, shard: Shard, scan_id: str, scanned: dict[str, Any]) -> dict[str, Any]:
         """Read the failed rows again, and only those."""
-        job = self.recipe.job
+        job = self.resolved.job
         rows = tables.read_table(self.state.index_file(scan_id)).replace_schema_metadata()
         again = pc.is_valid(rows["error"]) if job.run.retry_failed else pc.struct_field(rows["error"], "transient")
         places = rows["place"].filter(again).to_pylist()
         versions: dict[str, str] = {}
         with noting_versions(versions if job.run.watch_media else None):
-            retried = rescan_rows(shard, job, rows, places, self.state.staging(self.recipe.scan_id(shard)))
+            retried = rescan_rows(shard, job, rows, places, self.state.staging(self.resolved.scan_id(shard)))
         if retried["error"].equals(rows["error"]):
             return scanned
         links = store_links(self.state, shard, versions, scanned.get("links"))

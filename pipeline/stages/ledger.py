@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable
 from typing import Any
 
-from pipeline.recipe import Recipe
+from pipeline.planning.resolved import ResolvedJob
 
 
 class Ledger:
@@ -15,17 +15,17 @@ class Ledger:
         self._set_aside = 0
         self._stopping = False
         self._engines: set[str] = set()
-        self._recipes: dict[str, Recipe] = {}
+        self._resolved_jobs: dict[str, ResolvedJob] = {}
 
     def call(self, method: str, *arguments: object) -> Awaitable[Any]:
         """For an engine in the same process, where a Ray actor's reply would stand."""
         return asyncio.sleep(0, getattr(self, method)(*arguments))
 
-    def begin_run(self, run: str, recipe: Recipe) -> None:
-        self._recipes = {run: recipe}
+    def begin_run(self, run: str, resolved: ResolvedJob) -> None:
+        self._resolved_jobs = {run: resolved}
 
-    def recipe(self, run: str) -> Recipe:
-        return self._recipes[run]
+    def resolved(self, run: str) -> ResolvedJob:
+        return self._resolved_jobs[run]
 
     def begin(self, name: str) -> int:
         """Returns how many engines began this work before and never ended it."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import tables
 from pipeline.errors import RowError, ShardError
+from pipeline.io import tables
 from pipeline.media import decode
 from pipeline.models.base import Family
-from pipeline.recipe import Recipe
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import EXAMPLE, MediaInfo, Request, Shard
 from pipeline.stages.parcels import Item, Order, Parcel
 from pipeline.stages.prefixes import find_sharing
@@ -33,19 +33,19 @@ def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
 
 
 @dataclass(frozen=True)
-class Fetcher:
+class MediaReader:
     state: StateFolder
     parcel_patches: int = PARCEL_PATCHES
 
     def __call__(self, order: Order) -> Iterator[Parcel]:
-        if not (recipe := order.recipe):
+        if not (resolved := order.resolved):
             yield Parcel(order=order.number)
             return
         failed_shards: dict[str, str] = {}
-        items = self._readable_items(recipe, order.shards, failed_shards)
-        started, before = time.perf_counter(), []
-        for count, (own, last) in enumerate(self._batches(recipe.family, items, order.parcel_requests), 1):
-            _mark_shared(recipe, before + own)
+        items = self._readable_items(resolved, order.shards, failed_shards)
+        started, before = time.perf_counter(), list[Item]()
+        for count, (own, last) in enumerate(self._batches(resolved.family, items, order.parcel_requests), 1):
+            _mark_shared(resolved, before + own)
             parcel = Parcel(own, order.run, order.number, count * last, failed_shards=failed_shards if last else {})
             yield _timed(parcel, "fetch", started)
             started, before = time.perf_counter(), own[-_NEIGHBOURS:]
@@ -66,18 +66,18 @@ class Fetcher:
         yield batch, True
 
     def _readable_items(
-        self, recipe: Recipe, shards: Sequence[tuple[Shard, str]], failed_shards: dict[str, str]
+        self, resolved: ResolvedJob, shards: Sequence[tuple[Shard, str]], failed_shards: dict[str, str]
     ) -> Iterator[Item]:
         for shard, work_uri in shards:
             try:
-                yield from self._items(recipe, shard, work_uri)
+                yield from self._items(resolved, shard, work_uri)
             except ShardError as error:
                 failed_shards[shard.name] = str(error)
 
-    def _items(self, recipe: Recipe, shard: Shard, work_uri: str) -> Iterator[Item]:
+    def _items(self, resolved: ResolvedJob, shard: Shard, work_uri: str) -> Iterator[Item]:
         work = tables.read_table(work_uri)
         examples = {
-            info.digest: data for task in recipe.tasks.values() for shown in task.examples for info, data in shown
+            info.digest: data for task in resolved.tasks.values() for shown in task.examples for info, data in shown
         }
         items: dict[int, list[tuple[int, list[MediaInfo]]]] = {}
         wanted: dict[int, list[MediaInfo]] = {}
@@ -98,8 +98,8 @@ class Fetcher:
         if not with_media:
             return
         faults = []
-        staging = self.state.staging(recipe.scan_id(shard))
-        for place, media in fetch_media(shard, recipe.job, with_media, staging):
+        staging = self.state.staging(resolved.scan_id(shard))
+        for place, media in fetch_media(shard, resolved.job, with_media, staging):
             if isinstance(media, RowError):
                 faults.append(media)
             else:
@@ -109,15 +109,15 @@ class Fetcher:
             raise ShardError(f"{len(faults)} of its rows could not be read as they were indexed: {faults[0]}")
 
 
-def _mark_shared(recipe: Recipe, items: Sequence[Item]) -> None:
+def _mark_shared(resolved: ResolvedJob, items: Sequence[Item]) -> None:
     asked = [(request, item.infos) for item in items for request in item.requests if request.prompt_tokens]
-    for (request, _), lengths in zip(asked, find_sharing(recipe, asked).lengths, strict=True):
+    for (request, _), lengths in zip(asked, find_sharing(resolved, asked).lengths, strict=True):
         request.shared = lengths
 
 
 @dataclass(frozen=True)
 class Preparer:
-    recipe: Recipe
+    resolved: ResolvedJob
     for_tower: bool  # otherwise the engine does its own resizing
 
     def __call__(self, parcel: Parcel) -> Parcel:
@@ -136,5 +136,5 @@ class Preparer:
         return _timed(parcel, "prepare", started)
 
     def _prepare(self, data: bytes, info: MediaInfo) -> Any:
-        media = decode(data, info.kind, self.recipe.job.media)
-        return self.recipe.family.prepare(media, info) if self.for_tower else media
+        media = decode(data, info.kind, self.resolved.job.media)
+        return self.resolved.family.prepare(media, info) if self.for_tower else media

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import storage, tables
-from pipeline.keys import hash_bytes
-from pipeline.media import look
-from pipeline.schemas import MARKS
-from pipeline.sources.config import DedupeConfig
+from pipeline.config.input import DedupeConfig
+from pipeline.io import storage, tables
+from pipeline.io.keys import hash_bytes
+from pipeline.io.schemas import MARKS
+from pipeline.media import perceptual
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Indexed
 
@@ -72,7 +72,7 @@ class Marker:
         nearest, waiting = np.arange(len(bands)), np.arange(len(bands))
         for rank in range(_LEADERS):
             waiting = waiting[waiting > firsts[waiting] + rank]
-            near = look.alike(looks[waiting], looks[firsts[waiting] + rank], self.config.near_distance)
+            near = perceptual.alike(looks[waiting], looks[firsts[waiting] + rank], self.config.near_distance)
             nearest[waiting[near]] = firsts[waiting[near]] + rank
             waiting = waiting[~near]
         links = tables.with_column(bands, "parent", bands["order"].take(nearest))
@@ -121,8 +121,8 @@ def _gather(rows: pa.Table) -> pa.Table:
 def _gather_with_bands(rows: pa.Table) -> pa.Table:
     pictures = _gather(rows)
     seen = pictures.select(["order", "look"]).drop_null()
-    bands = seen.take(np.repeat(np.arange(len(seen)), look.BANDS))
-    bands = tables.with_column(bands, "route", look.band_keys(_looks(seen)).ravel())
+    bands = seen.take(np.repeat(np.arange(len(seen)), perceptual.BANDS))
+    bands = tables.with_column(bands, "route", perceptual.band_keys(_looks(seen)).ravel())
     return pa.concat_tables([pictures.append_column("route", pictures["order"]), bands], promote_options="default")
 
 
@@ -154,4 +154,4 @@ def _spread(pictures: pa.Table) -> pa.Table:
 
 
 def _looks(table: pa.Table) -> np.ndarray:
-    return np.frombuffer(b"".join(table["look"].to_pylist()), np.uint8).reshape(-1, look.LOOK_BYTES)
+    return np.frombuffer(b"".join(table["look"].to_pylist()), np.uint8).reshape(-1, perceptual.HASH_BYTES)

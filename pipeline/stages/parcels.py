@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.buffers import runs
+from pipeline.io.buffers import runs
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from pipeline.errors import RowError
-    from pipeline.recipe import Recipe
+    from pipeline.planning.resolved import ResolvedJob
     from pipeline.records import MediaInfo, Request, Shard
 
 
@@ -26,7 +26,7 @@ class Order:
     """Work for one reader: a shard, or several small ones."""
 
     number: int
-    recipe: Recipe | None = None
+    resolved: ResolvedJob | None = None
     run: str = ""
     parcel_requests: int = 1
     shards: Sequence[tuple[Shard, str]] = ()  # each with the table of its items

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from pipeline.models.base import Family
-from pipeline.recipe import Recipe
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MATCH_UNIT, SLOT, MediaInfo, Request
 from pipeline.tasks.answering import engine_calls
 
@@ -20,11 +20,11 @@ class Sharing:
     computed_tokens: int  # what is left to compute of all their prompts, with media laid out
 
 
-def find_sharing(recipe: Recipe, asked: Sequence[tuple[Request, Sequence[MediaInfo]]]) -> Sharing:
+def find_sharing(resolved: ResolvedJob, asked: Sequence[tuple[Request, Sequence[MediaInfo]]]) -> Sharing:
     """Each request comes with its media. Only prefixes that pay are reported."""
-    spelling = _Spelling(recipe.family)
-    spelled = [spelling.spell(recipe.tasks[request.task].adapter, request.tokens, media) for request, media in asked]
-    calls_of = {name: engine_calls(task) for name, task in recipe.tasks.items()}
+    spelling = _Spelling(resolved.family)
+    spelled = [spelling.spell(resolved.tasks[request.task].adapter, request.tokens, media) for request, media in asked]
+    calls_of = {name: engine_calls(task) for name, task in resolved.tasks.items()}
     calls = [calls_of[request.task] for request, _ in asked]
     tokens = sum(count * request.prompt_tokens for count, (request, _) in zip(calls, asked, strict=True))
     sharing = Sharing([() for _ in asked], tokens)

@@ -9,14 +9,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline import tables
+from pipeline.config.task import TaskConfig
 from pipeline.errors import RowError
-from pipeline.keys import hash_bytes, hash_values
+from pipeline.io import tables
+from pipeline.io.keys import hash_bytes, hash_values
+from pipeline.io.schemas import REQUESTS
 from pipeline.models.base import Family
-from pipeline.recipe import Recipe
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import SLOT, MediaInfo, MediaKind, Message, Sampling
-from pipeline.schemas import REQUESTS
-from pipeline.tasks.config import TaskConfig
 from pipeline.tasks.prompts import text_of
 from pipeline.tasks.task import Task
 
@@ -25,11 +25,11 @@ _PIECE = 1 << 16  # characters
 _MOST_TOKENS_A_CHARACTER = 4
 
 
-def build_requests(rows: pa.Table, recipe: Recipe) -> pa.Table:
+def build_requests(rows: pa.Table, resolved: ResolvedJob) -> pa.Table:
     parts = [REQUESTS.empty_table()]
     batches = [rows.slice(start, _BATCH_ROWS) for start in range(0, len(rows), _BATCH_ROWS)]
-    for task in recipe.tasks.values():
-        builder = _TaskRequests(task, recipe)
+    for task in resolved.tasks.values():
+        builder = _TaskRequests(task, resolved)
         parts += [builder.build(batch, sample) for sample in range(task.config.n) for batch in batches]
     return pa.concat_tables(parts)
 
@@ -46,11 +46,11 @@ def row_sampling(task: TaskConfig, own: str | None, row_id: str, sample: int = 0
 
 
 class _TaskRequests:
-    def __init__(self, task: Task, recipe: Recipe) -> None:
+    def __init__(self, task: Task, resolved: ResolvedJob) -> None:
         self._task = task
-        self._recipe = recipe
-        self._context = recipe.context_length
-        self._task_key = recipe.task_key(task)
+        self._resolved = resolved
+        self._context = resolved.context_length
+        self._task_key = resolved.task_key(task)
         if stops := task.undeclared_stops:
             self._task_key = hash_values(self._task_key, stops)
         self._prompter = task.prompter()
@@ -144,7 +144,7 @@ class _TaskRequests:
                 )
 
     def _count_media_tokens(self, kind: MediaKind, width: int, height: int) -> int:
-        return len(self._recipe.family.layout(MediaInfo("", kind, width, height)).token_ids)
+        return len(self._resolved.family.layout(MediaInfo("", kind, width, height)).token_ids)
 
     @staticmethod
     def _describe_sampling(sampling: Sampling, max_tokens: int) -> str:

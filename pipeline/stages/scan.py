@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from pipeline import storage
+from pipeline.config.filters import Filter
+from pipeline.config.job import Job
+from pipeline.config.names import column_of, find_column, require_column, walk_fields
 from pipeline.errors import RowError, ShardError
-from pipeline.job import Job, changed_settings
-from pipeline.keys import hash_bytes
+from pipeline.io import storage
+from pipeline.io.keys import hash_bytes
+from pipeline.io.schemas import ROWS, USER_PREFIX
 from pipeline.records import MediaInfo, Shard
-from pipeline.schemas import ROWS, USER_PREFIX
-from pipeline.sources.ahead import map_ahead
 from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
 from pipeline.sources.conversations import Request
-from pipeline.sources.filters import Filter
-from pipeline.sources.names import column_of, find_column, require_column, walk_fields
 from pipeline.sources.passthrough import Passthrough
+from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
 from pipeline.sources.text import printable
 from pipeline.tasks.labels import with_agreed_labels
@@ -31,15 +31,6 @@ T = TypeVar("T")
 
 _PEEK_ROWS = 64
 
-# Stored indexes are named by these settings, so a name added here would have every user's data indexed again.
-_INPUT_KEYS = (
-    *("format", "media", "id", "sample", "seed", "filter", "encoding", "base"),
-    *("allow_paths", "allow_hosts", "max_line_bytes", "max_depth"),
-)
-_MEDIA_KEYS = ("background", "max_pixels", "max_bytes", "max_per_row", "max_seconds")
-# Later settings count only when they are not at their defaults.
-_INPUT_KEYS_WHEN_SET = ("rows", "media_optional")
-
 
 @dataclass(frozen=True)
 class Scan:
@@ -47,23 +38,6 @@ class Scan:
     damage: str | None  # why some of the shard could not be read; its whole rows are in the table
     rows_seen: int  # before the sample and filter
     skipped: dict[str, int]  # members of an archive that are in no row, by suffix
-
-
-def scan_settings(job: Job) -> dict[str, Any]:
-    """The settings that change a scan's result, as JSON values."""
-    return {
-        "input": _scanned_with(job.input, _INPUT_KEYS, _INPUT_KEYS_WHEN_SET),
-        "media": _scanned_with(job.media, _MEDIA_KEYS, ()) | {"background": list(job.media.background_rgb)},
-        "dedupe": job.dedupe.by,
-        "looks": bool(job.dedupe.near),
-        "keep_media": bool(job.output and job.output.keep_media),
-    }
-
-
-def _scanned_with(section: object, always: Sequence[str], when_set: Sequence[str]) -> dict[str, Any]:
-    names = [*always, *(name for name in when_set if name in changed_settings(section))]
-    values = {name: getattr(section, name) for name in names}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def scan_shard(shard: Shard, job: Job, *, limit: int | None = None, staging: str | None = None) -> Scan:
@@ -119,7 +93,7 @@ def fetch_media(
     if all(info.staged for infos in wanted.values() for info in infos):
         # The shard is opened only from the first row whose staged copy is gone.
         remote = staging is not None and not storage.is_local(staging)
-        copies = map_ahead(
+        copies = map_prefetching(
             lambda at: [read_staged(info, staging) for info in wanted[at]], list(places), lambda _: remote
         )
         for contents in itertools.takewhile(all, copies):
@@ -152,7 +126,9 @@ def _visit(
         rows = RowReader(reader, job, staging, checks)
         with contextlib.closing(reader.records(own)) as records:
             planned = ((first + record.place, record, rows.plan(record)) for record in records)
-            yield from map_ahead(lambda row: (row[0], action(rows, *row)), planned, lambda row: rows.waits(row[2]))
+            yield from map_prefetching(
+                lambda row: (row[0], action(rows, *row)), planned, lambda row: rows.waits(row[2])
+            )
 
     for first, reader in open_readers(shard, job):
         end = first + (1 << PART_BITS) if shard.format == "bundle" else math.inf
@@ -221,7 +197,7 @@ class _Scanner:
         with contextlib.closing(reader.records()) as records:
             chosen = itertools.islice(filter(self._chooses, records), self._limit and self._limit - self.rows_given)
             planned = ((record, rows.plan(record)) for record in chosen)
-            for row in map_ahead(lambda item: rows.scan(*item), planned, lambda item: rows.waits(item[1])):
+            for row in map_prefetching(lambda item: rows.scan(*item), planned, lambda item: rows.waits(item[1])):
                 self.rows_given += 1
                 yield row
 

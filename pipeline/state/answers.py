@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import storage, tables
 from pipeline.errors import MmpipeError
-from pipeline.schemas import ANSWERS
+from pipeline.io import storage, tables
+from pipeline.io.schemas import ANSWERS
 from pipeline.state.folder import SUFFIX
 
 _NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)-(\d+)" + re.escape(SUFFIX))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from pipeline import storage, tables
+from pipeline.io import storage, tables
 from pipeline.state.folder import SUFFIX, StateFolder
 
 Result = TypeVar("Result")

@@ -4,9 +4,9 @@ import errno
 import json
 from dataclasses import dataclass
 
-from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.keys import hash_values
+from pipeline.io import storage
+from pipeline.io.keys import hash_values
 
 FORMAT_VERSION = 2
 _ANSWERS_VERSION = 1  # the last to change the answers, which is all that a shared folder holds

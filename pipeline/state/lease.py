@@ -18,8 +18,8 @@ from typing import Any
 
 import psutil
 
-from pipeline import storage
 from pipeline.errors import OutputBusyError
+from pipeline.io import storage
 from pipeline.state.folder import StateFolder
 
 _RENEWALS = 6  # in one lease period

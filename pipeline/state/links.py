@@ -6,8 +6,8 @@ from functools import cache
 
 import pyarrow as pa
 
-from pipeline import storage, tables
-from pipeline.keys import hash_bytes
+from pipeline.io import storage, tables
+from pipeline.io.keys import hash_bytes
 from pipeline.records import Shard
 from pipeline.sources.discovery import source_of
 from pipeline.state.folder import StateFolder

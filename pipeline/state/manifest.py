@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline import storage, tables
 from pipeline.errors import ConfigError
-from pipeline.keys import hash_values
+from pipeline.io import storage, tables
+from pipeline.io.keys import hash_values
 from pipeline.records import Shard
 from pipeline.state.folder import STATE_FOLDER, SUFFIX, StateFolder
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import tables
+from pipeline.io import tables
 from pipeline.tasks.schema import typed_values
 
 Settings = Mapping[str, Any]  # as Task.settings

@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline import storage
 from pipeline.errors import ConfigError, RowError
+from pipeline.io import storage
 from pipeline.media import identify
-from pipeline.records import EXAMPLE, Tap
+from pipeline.records import EXAMPLE, StateSelection
 from pipeline.tasks.prompts import Prompter
 from pipeline.tasks.schema import normalise_schema
 
 if TYPE_CHECKING:
-    from pipeline.job import Job
+    from pipeline.config.job import Job
+    from pipeline.config.task import HiddenStatesConfig, TaskConfig
     from pipeline.models.base import Family
     from pipeline.records import MediaInfo
-    from pipeline.tasks.config import HiddenStatesConfig, TaskConfig
 
 _TOO_FEW_TO_THINK = 256  # tokens; a model that thinks by default does so only when an answer may take more
 
@@ -31,7 +31,7 @@ class Task:
     choices: list[tuple[int, ...]] | None = None  # each one's tokens
     schema: str | None = None  # normalised
     lead: tuple[int, ...] = ()  # what the chat puts between the prompt or thought and a schema's answer
-    tap: Tap | None = None
+    tap: StateSelection | None = None
     unthinking: Family | None = None  # writes the prompts whose answers have no room for a thought
     overlap: int = 0  # the prompt's last tokens, which `choices` or `lead` spell again
 
@@ -114,14 +114,14 @@ def _read_example(uri: str, job: Job, family: Family, setting: str) -> tuple[Med
     return replace(info, staged=EXAMPLE), data
 
 
-def _tap(config: HiddenStatesConfig, family: Family, setting: str) -> Tap:
+def _tap(config: HiddenStatesConfig, family: Family, setting: str) -> StateSelection:
     count = family.text_config.get("num_hidden_layers", 0) + 1
     if not all(-count <= layer < count for layer in config.layers):
         raise ConfigError(f"{setting}.layers must be from {-count} to {count - 1} for {family.config.name}.")
     layers = tuple(layer % count - count for layer in config.layers)
     if config.marker is None:
-        return Tap(layers, config.at)
+        return StateSelection(layers, config.at)
     tokens = family.tokenizer.encode(config.marker)
     if len(tokens) != 1:
         raise ConfigError(f"{setting}.marker must be one token, and {config.marker!r} is {len(tokens)} to this model.")
-    return Tap(layers, config.at, tokens[0])
+    return StateSelection(layers, config.at, tokens[0])

@@ -1,9 +1,9 @@
 import pyarrow as pa
 import pytest
 
-from pipeline import tables
-from pipeline.keys import hash_values
-from pipeline.schemas import ANSWERS
+from pipeline.io import tables
+from pipeline.io.keys import hash_values
+from pipeline.io.schemas import ANSWERS
 from pipeline.state.answers import AnswerStore
 
 FAULT = {"code": "timeout", "message": "", "transient": True}

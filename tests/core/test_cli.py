@@ -11,7 +11,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.cli import main
-from pipeline.jobfile import load_job
+from pipeline.config.jobfile import load_job
 from tests.support.jobs import pixels, save_job, stand_in_job, write_shard
 from tests.support.local import run_locally
 

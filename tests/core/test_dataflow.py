@@ -2,7 +2,7 @@
 
 from ray.data._internal.execution import streaming_executor_state as executor
 
-from pipeline.runtime.dataflow import scheduling_every
+from pipeline.runners.dataflow import scheduling_every
 
 
 def test_the_scheduler_still_reads_the_pace_that_we_set():

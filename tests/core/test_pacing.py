@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.runtime.pacing import PACES, engine_calls, workers
-from pipeline.runtime.placement import Cluster, Placement, Pool
+from pipeline.planning.placement import Cluster, Placement, Pool
+from pipeline.runners.pacing import PACES, engine_calls, workers
 
 
 @pytest.mark.parametrize(
@@ -12,9 +12,9 @@ from pipeline.runtime.placement import Cluster, Placement, Pool
 )
 def test_an_engine_holds_four_times_its_capacity_however_small_the_shards(shard_items, queue_mib, calls):
     job = SimpleNamespace(engine=SimpleNamespace(queue_mib=queue_mib))
-    recipe = SimpleNamespace(job=job, family=SimpleNamespace(patches_per_row=4, hidden_size=512))
+    resolved = SimpleNamespace(job=job, family=SimpleNamespace(patches_per_row=4, hidden_size=512))
     parts = [SimpleNamespace(items=shard_items, requests=shard_items, embedding_rows=64 * shard_items)] * 3
-    assert engine_calls(recipe, parts, 256, 128, PACES["gpu"]) == calls
+    assert engine_calls(resolved, parts, 256, 128, PACES["gpu"]) == calls
 
 
 @pytest.mark.parametrize(("device", "cpus", "tasks"), [("gpu", 16, 13), ("gpu", 4, 4), ("cpu", 16, 16)])

@@ -1,8 +1,8 @@
 import pytest
 
+from pipeline.config.jobfile import load_job
 from pipeline.errors import ConfigError
-from pipeline.jobfile import load_job
-from pipeline.runtime.placement import Cluster, place
+from pipeline.planning.placement import Cluster, place
 
 
 def placed(gpus, settings=None, vllm="gpu", node_gpus=8, can_grow=False, has_tower=True):

@@ -12,17 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import tables
-from pipeline.jobfile import load_job
-from pipeline.recipe import Recipe
+from pipeline.config.jobfile import load_job
+from pipeline.io import tables
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Prompt
 from pipeline.sources import discover
 from pipeline.stages.encode import Encoder
 from pipeline.stages.group import MAX_PROMPTS, Grouper
 from pipeline.stages.index import Indexer
-from pipeline.stages.load import Fetcher, Preparer
+from pipeline.stages.load import MediaReader, Preparer
 from pipeline.stages.parcels import Item, Parcel, pack, unpack
-from pipeline.state.census import count_distinct
+from pipeline.state.distinct import count_distinct
 from pipeline.state.folder import StateFolder
 from pipeline.tasks.choices import choice_probabilities
 from tests.support.jobs import picture, stand_in_job, write_shard
@@ -31,18 +31,18 @@ from tests.support.jobs import picture, stand_in_job, write_shard
 @pytest.fixture
 def index(tmp_path, cheap_model):
     def index(settings=None):
-        recipe = Recipe.resolve(load_job(stand_in_job(tmp_path, cheap_model), settings or {}))
+        resolved = ResolvedJob.resolve(load_job(stand_in_job(tmp_path, cheap_model), settings or {}))
         state = StateFolder(str(tmp_path / "out"))
-        shards = discover(recipe.job.input)
-        indexed = [Indexer(recipe, state)(shard)[1] for shard in shards]
+        shards = discover(resolved.job.input)
+        indexed = [Indexer(resolved, state)(shard)[1] for shard in shards]
         requests = pa.concat_tables(tables.read_table(state.index_file(part.requests_id)) for part in indexed)
-        return SimpleNamespace(recipe=recipe, state=state, shards=shards, indexed=indexed, requests=requests)
+        return SimpleNamespace(resolved=resolved, state=state, shards=shards, indexed=indexed, requests=requests)
 
     return index
 
 
 def group(plan, folder):
-    grouper = Grouper(plan.recipe, plan.state, "run", 1, str(folder))
+    grouper = Grouper(plan.resolved, plan.state, "run", 1, str(folder))
     requests = pa.concat_tables(grouper.read((at, part.requests_id)) for at, part in enumerate(plan.indexed))
     return grouper.gather(grouper.make_items(grouper.drop_answered(requests)))
 
@@ -95,10 +95,10 @@ def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib
     pq.write_table(pa.table({"images": images}), tmp_path / "in/a.parquet")
     plan = index({"encoder.cache_mib": cache_mib})
     [work] = group(plan, tmp_path / "work")
-    encoder = Encoder(plan.recipe, "cpu")
+    encoder = Encoder(plan.resolved, "cpu")
     try:
-        fetched = Fetcher(plan.recipe, plan.state, 1)((plan.shards[0], work.uri))
-        first, second = (encoder(Preparer(plan.recipe, True)(parcel)) for parcel in fetched)
+        fetched = MediaReader(plan.resolved, plan.state, 1)((plan.shards[0], work.uri))
+        first, second = (encoder(Preparer(plan.resolved, True)(parcel)) for parcel in fetched)
     finally:
         encoder.close()
     assert (first.counts + second.counts)["media_encoded"] == encoded

@@ -14,12 +14,12 @@ import pytest
 import yaml
 
 import pipeline
-from pipeline import flow
 from pipeline.cli import main
-from pipeline.jobfile import load_job
-from pipeline.runtime import dataflow
+from pipeline.config.jobfile import load_job
+from pipeline.driver import flow
+from pipeline.runners import dataflow
 from tests.support.jobs import picture, save_job
-from tests.support.local import LocalHost
+from tests.support.local import LocalRunner
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,7 +37,7 @@ def blocks(language):
 def folder(tmp_path, cheap_model, monkeypatch):
     """What the examples take for granted: photos, requests, job files and two finished outputs."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(flow, "Host", LocalHost)
+    monkeypatch.setattr(flow, "Runner", LocalRunner)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     Path("photos").mkdir()
     for number in range(3):

@@ -15,13 +15,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from skimage import data
 
+from pipeline.checks.agreement import judge
+from pipeline.checks.local_answers import Case, make_prompts
+from pipeline.config.engine import EngineConfig
+from pipeline.config.model import ModelConfig
 from pipeline.engines import EngineSpec, open_engine
-from pipeline.engines.agreement import judge
-from pipeline.engines.config import EngineConfig
-from pipeline.engines.trial import Case, make_prompts
-from pipeline.keys import hash_bytes
+from pipeline.io.keys import hash_bytes
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 from pipeline.records import MediaInfo
 from tests.engines.probe import describe_model
 from tests.support.checkpoints import write_checkpoint

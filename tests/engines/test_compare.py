@@ -11,18 +11,19 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from pipeline.compare import compare
-from pipeline.engines import open_engine, trial
-from pipeline.engines.agreement import judge, reconsider
-from pipeline.engines.config import EngineConfig
+from pipeline.checks import local_answers as trial
+from pipeline.checks.agreement import judge, reconsider
+from pipeline.checks.compare import compare
+from pipeline.checks.local_answers import answer_cases, judge_cases, make_prompts
+from pipeline.config.engine import EngineConfig
+from pipeline.config.input import InputConfig
+from pipeline.config.job import Job, TaskConfig
+from pipeline.config.model import ModelConfig
+from pipeline.engines import open_engine
 from pipeline.engines.requests import Traced
 from pipeline.engines.transformers.stock import StockModel
-from pipeline.engines.trial import answer_cases, judge_cases, make_prompts
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.job import Job, TaskConfig
-from pipeline.models.config import ModelConfig
 from pipeline.models.smolvlm.family import SmolVLM
-from pipeline.sources.config import InputConfig
 from tests.engines.support import case, photo, spec_for, tiny_family
 from tests.support.checkpoints import write_checkpoint
 

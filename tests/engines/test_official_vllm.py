@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.checks.local_answers import make_prompts
 from pipeline.engines.requests import lay_out
-from pipeline.engines.trial import make_prompts
 from pipeline.engines.vllm import lora, settings
 from pipeline.models.qwen3_5.language import Language
 from tests.engines.support import case, clip, photo, spec_for, tiny_family

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.checks.agreement import TOLERANCES, judge
+from pipeline.checks.local_answers import answer_cases, make_prompts
+from pipeline.config.model import ModelConfig
 from pipeline.engines import open_engine
-from pipeline.engines.agreement import TOLERANCES, judge
 from pipeline.engines.requests import Traced
-from pipeline.engines.trial import answer_cases, make_prompts
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 from tests.engines import plain_vllm
 from tests.engines.probe import describe_model
 from tests.engines.support import PROBE, TOWER, assert_agree, case, generate_all, photo, spec_for

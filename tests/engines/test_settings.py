@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.config.engine import EngineConfig
 from pipeline.engines import engine_class, open_engine
-from pipeline.engines.config import EngineConfig
 from pipeline.engines.vllm import settings
 from pipeline.engines.vllm.launch import claim_cache
 from pipeline.errors import ConfigError
@@ -161,9 +161,9 @@ plugin.load()()
 assert not {"numpy", "torch", "vllm"} & set(sys.modules)
 
 from pipeline.engines import EngineSpec, open_engine
-from pipeline.engines.config import EngineConfig
+from pipeline.config.engine import EngineConfig
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
+from pipeline.config.model import ModelConfig
 for backend in ("vllm", "transformers"):
     config = EngineConfig(backend, args={"max_num_seqs": 2})
     open_engine(open_family(ModelConfig(sys.argv[1])), EngineSpec(config, backend, "cpu", True, 64, 1, 1))

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.checks.local_answers import make_prompts
 from pipeline.engines import open_engine
-from pipeline.engines.trial import make_prompts
 from pipeline.errors import EngineDeadError, RowError
 from pipeline.records import Sampling
 from tests.engines.behaviour import CHECKS

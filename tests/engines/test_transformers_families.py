@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from transformers import BatchFeature, InklingFeatureExtractor, InklingImageProcessor
 
+from pipeline.checks.agreement import judge
+from pipeline.checks.local_answers import answer_cases, make_prompts
 from pipeline.engines import open_engine
-from pipeline.engines.agreement import judge
 from pipeline.engines.transformers.language import LanguageModel
 from pipeline.engines.transformers.stock import StockModel
-from pipeline.engines.trial import answer_cases, make_prompts
 from pipeline.errors import ConfigError
 from pipeline.models import open_family
 from pipeline.models.qwen3_5.language import Language as QwenLanguage
@@ -80,7 +80,7 @@ def test_fused_kernels_are_bound_when_installed_and_set_aside_on_a_cpu(tmp_path)
     script = """
 import sys, pytest
 from transformers.models.qwen3_5 import modeling_qwen3_5
-from pipeline.engines.trial import answer_cases
+from pipeline.checks.local_answers import answer_cases
 from tests.engines.support import case, spec_for, tiny_family
 with pytest.raises(SystemError, match="fused"):
     modeling_qwen3_5.causal_conv1d_fn()

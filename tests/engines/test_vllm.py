@@ -8,10 +8,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from pipeline.engines.trial import answer_cases, make_prompts
+from pipeline.checks.local_answers import answer_cases, make_prompts
 from pipeline.errors import ConfigError, EngineDeadError, RowError
 from pipeline.models import open_family
-from pipeline.records import Sampling, Tap
+from pipeline.records import Sampling, StateSelection
 from tests.engines.behaviour import CHECKS
 from tests.engines.probe import describe_model
 from tests.engines.support import (
@@ -140,7 +140,7 @@ def test_a_killed_core_is_a_dead_engine_and_closing_restores_the_process(host, f
 def test_a_lost_embedding_is_sent_again_for_hidden_states_too(host, family, prompts):
     async def drift(engine, lost, sound):
         await engine.llm.renderer.render_cmpl_async([await engine._request(lost)])
-        states = [await engine.hidden_states(prompt, Tap((-1,), "last")) for prompt in (lost, sound)]
+        states = [await engine.hidden_states(prompt, StateSelection((-1,), "last")) for prompt in (lost, sound)]
         return *states, next(engine._numbers)
 
     host.start(family, replace(SPEC, generates=False, tapped_layers=frozenset({-1})))

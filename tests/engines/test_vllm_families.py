@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.compare import answer_apart
-from pipeline.engines.agreement import TOLERANCES, judge
-from pipeline.engines.trial import answer_cases, make_prompts
+from pipeline.checks.agreement import TOLERANCES, judge
+from pipeline.checks.compare import answer_apart
+from pipeline.checks.local_answers import answer_cases, make_prompts
 from pipeline.errors import ConfigError
 from pipeline.models import open_family
 from tests.engines.support import (

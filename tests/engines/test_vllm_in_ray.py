@@ -11,11 +11,11 @@ import psutil
 import pytest
 import ray
 
+from pipeline.checks.agreement import TOLERANCES
+from pipeline.checks.local_answers import answer_cases, make_prompts
+from pipeline.config.engine import EngineConfig
 from pipeline.engines import open_engine
-from pipeline.engines.agreement import TOLERANCES
-from pipeline.engines.config import EngineConfig
 from pipeline.engines.startup import cpu_threads
-from pipeline.engines.trial import answer_cases, make_prompts
 from pipeline.errors import EngineDeadError
 from tests.engines.probe import describe_model
 from tests.engines.support import (
@@ -190,7 +190,7 @@ def test_an_engine_that_spans_nodes_removes_its_placement_group(actor, llama, en
 
 def test_a_restarted_actor_removes_the_group_that_it_left(actor):
     def claim():
-        from pipeline.engines.vllm.placement import Placement
+        from pipeline.engines.vllm.gpu_group import Placement
 
         placement = Placement(FAKE_GPUS)
         placement.fetch_everywhere(lambda: ["/models"])

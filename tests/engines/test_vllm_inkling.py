@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from pipeline.engines.trial import make_prompts
+from pipeline.checks.local_answers import make_prompts
 from pipeline.errors import EngineDeadError
 from pipeline.records import Prompt, Sampling
 from tests.engines.probe import describe_model

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipeline.engines.agreement import TOLERANCES
-from pipeline.engines.trial import answer_cases
+from pipeline.checks.agreement import TOLERANCES
+from pipeline.checks.local_answers import answer_cases
 from pipeline.errors import EngineDeadError
 from pipeline.models import open_family
 from tests.engines import quantize
@@ -24,9 +24,9 @@ from tests.engines.support import (
 pytestmark = [pytest.mark.vllm, pytest.mark.long]
 
 
-def serve(host, source, folder, *recipe):
+def serve(host, source, folder, *resolved):
     """The served family, and one with plain weights of the same values."""
-    quantize.quantize(source.checkpoint.folder(), folder / "quantized", folder / "rounded", *recipe)
+    quantize.quantize(source.checkpoint.folder(), folder / "quantized", folder / "rounded", *resolved)
     family = open_family(replace(source.config, name=str(folder / "quantized"), dtype="bfloat16"))
     host.start(family, spec_for("vllm", PROBE))
     return family, open_family(replace(source.config, name=str(folder / "rounded")))

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.engines.agreement import TOLERANCES
-from pipeline.engines.trial import answer_cases, make_prompts
+from pipeline.checks.agreement import TOLERANCES
+from pipeline.checks.local_answers import answer_cases, make_prompts
 from pipeline.errors import RowError
 from pipeline.records import Prompt, Sampling
 from tests.engines.probe import describe_model

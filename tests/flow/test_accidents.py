@@ -15,21 +15,22 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline import flow, storage
 from pipeline.cli import main
-from pipeline.prune import prune
-from pipeline.runtime import dataflow
+from pipeline.driver import flow
+from pipeline.driver.prune import prune
+from pipeline.io import storage
+from pipeline.report.status import read_status
+from pipeline.runners import dataflow
 from pipeline.sources import base
 from pipeline.stages import index
-from pipeline.status import read_status
 from tests.support.jobs import picture, read_output, save_job, write_shard
-from tests.support.local import LocalHost
+from tests.support.local import LocalRunner
 
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(flow, "Host", LocalHost)
+    monkeypatch.setattr(flow, "Runner", LocalRunner)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     Path("in").mkdir()
     with dataflow.in_process():
@@ -242,7 +243,7 @@ def test_a_shard_with_no_column_of_its_own_sits_beside_one_with_some(job):
     assert read_status("out", 0).rows_answered == 2
 
 
-@pytest.mark.parametrize("where", ["pipeline.flow.discover", "pipeline.waves.Waves.answer"])
+@pytest.mark.parametrize("where", ["pipeline.driver.flow.discover", "pipeline.driver.waves.Waves.answer"])
 def test_exit_status_1_replaces_the_last_verdict(tmp_path, job, finished, where, monkeypatch, capsys):
     def fail(*_):
         raise pipeline.MmpipeError("The store is away.")

@@ -6,7 +6,7 @@ import pytest
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 import pipeline
-from pipeline.status import read_status
+from pipeline.report.status import read_status
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, wait_for, write_shard
 

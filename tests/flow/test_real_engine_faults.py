@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pipeline.status import read_status
+from pipeline.report.status import read_status
 from tests.engines.support import engine_processes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, save_job, stand_in_job, start_command, wait_for, write_shard

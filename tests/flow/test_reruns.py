@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline import flow
-from pipeline.prune import prune
-from pipeline.runtime import dataflow
-from pipeline.status import read_status
+from pipeline.driver import flow
+from pipeline.driver.prune import prune
+from pipeline.report.status import read_status
+from pipeline.runners import dataflow
 from tests.support.jobs import picture, read_output, write_shard
-from tests.support.local import LocalHost
+from tests.support.local import LocalRunner
 from tests.support.stand_in import requests_seen
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
@@ -26,7 +26,7 @@ def host(request, monkeypatch):
     if request.param == "on Ray Data":
         yield
         return
-    monkeypatch.setattr(flow, "Host", LocalHost)
+    monkeypatch.setattr(flow, "Runner", LocalRunner)
     with dataflow.in_process():
         yield
 

@@ -4,15 +4,16 @@ import json
 
 import pytest
 
-from pipeline import flow, storage
+from pipeline.config.jobfile import load_job
+from pipeline.driver import flow
 from pipeline.errors import OutputBusyError
-from pipeline.jobfile import load_job
-from pipeline.runtime import dataflow
+from pipeline.io import storage
+from pipeline.runners import dataflow
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Lease
 from tests.support.chaos import read_rows
 from tests.support.jobs import picture, run_command, save_job, write_shard
-from tests.support.local import LocalHost
+from tests.support.local import LocalRunner
 from tests.support.s3 import SECRET_KEY
 
 pytestmark = pytest.mark.s3
@@ -49,7 +50,9 @@ def test_a_replaced_picture_and_cut_files_are_noticed_in_a_bucket(job, store, or
 
     def run():
         with dataflow.in_process():
-            return flow.run(load_job(job, {"input.uri": f"{root}/in/a.csv", "output.uri": f"{root}/out"}), LocalHost())
+            return flow.run(
+                load_job(job, {"input.uri": f"{root}/in/a.csv", "output.uri": f"{root}/out"}), LocalRunner()
+            )
 
     assert run().requests_generated == pictures and run().seconds["index"] == 0
     storage.write_bytes(f"{root}/in/1.png", picture(99))

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.photos import jpeg
-from pipeline.engines.agreement import TOLERANCES
+from pipeline.checks.agreement import TOLERANCES
 from tests.support.checkpoints import write_checkpoint
 
 ON_CPU = bool(os.getenv("MMPIPE_TEST_ON_CPU"))

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from pipeline.status import read_status
+from pipeline.report.status import read_status
 from tests.gpu.support import (
     CHOICES,
     MARKS,

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 
-from pipeline import compare
+from pipeline.checks import compare
 from pipeline.cli import main
 
 

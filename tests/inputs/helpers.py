@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
-from pipeline.jobfile import load_job
+from pipeline.config.jobfile import load_job
+from pipeline.config.media import MediaConfig
+from pipeline.io.schemas import USER_PREFIX
 from pipeline.media import identify
-from pipeline.media.config import MediaConfig
 from pipeline.records import MediaInfo
-from pipeline.schemas import USER_PREFIX
 from pipeline.sources import discover
 from pipeline.stages.scan import fetch_media, scan_shard
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import soundfile
 
+from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.media import audio, decode, identify
-from pipeline.media.config import MediaConfig
 from tests.inputs.helpers import Read, b64, jsonl, parquet, png, write
 
 DEFAULTS = MediaConfig()

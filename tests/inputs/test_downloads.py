@@ -8,8 +8,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from pipeline import storage
 from pipeline.errors import MmpipeError, ShardError
+from pipeline.io import storage
 from pipeline.sources import discover, listing
 from tests.inputs.helpers import Read, jsonl, key, make_job, png
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
 
+from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
-from pipeline.keys import hash_bytes
+from pipeline.io.keys import hash_bytes
 from pipeline.media import decode, identify, jpeg
-from pipeline.media.config import MediaConfig
 from tests.inputs.helpers import encode, pixels, png, seeded
 
 pillow_heif.register_heif_opener()

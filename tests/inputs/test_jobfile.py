@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from pipeline.config.jobfile import load_job, parse_setting
 from pipeline.errors import ConfigError
-from pipeline.jobfile import load_job, parse_setting
 from tests.inputs.helpers import write
 
 TEXT = """\

@@ -26,8 +26,8 @@ from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from pyiceberg.table.update import update_table_metadata
 from pyiceberg.typedef import Record
 
-from pipeline import storage
 from pipeline.errors import ConfigError, ShardError
+from pipeline.io import storage
 from pipeline.sources import base, discover, discovery
 from pipeline.sources.lakes.files import store_options
 from tests.inputs.helpers import Read, key, make_job, parquet, png, write

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.errors import ConfigError, ShardError
-from pipeline.schemas import ROWS
+from pipeline.io.schemas import ROWS
 from pipeline.sources import base, conform_columns, unify_columns
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.config.filters import Filter
+from pipeline.config.jobfile import load_job, parse_setting
+from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError, ShardError
-from pipeline.jobfile import load_job, parse_setting
 from pipeline.media import identify
-from pipeline.media.config import MediaConfig
 from pipeline.sources import jsonscan
-from pipeline.sources.filters import Filter
 from pipeline.sources.listing import expand_braces
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, seeded, tar, write
 from tests.inputs.test_audio import clip

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError, ShardError
+from pipeline.io import storage
 from pipeline.sources import discover
 from pipeline.stages.scan import scan_shard
 from tests.inputs.helpers import Read, jsonl, key, make_job, parquet, png, tar, write

@@ -6,8 +6,8 @@ import datasets
 import pyarrow as pa
 import pytest
 
-from pipeline import storage
 from pipeline.errors import ShardError
+from pipeline.io import storage
 from pipeline.sources import base, discover
 from pipeline.sources.arrow import ArrowReader
 from tests.inputs.helpers import Read, key, parquet, png, write

@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
+from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 from tests.support.checkpoints import write_checkpoint
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 from pipeline.records import MediaInfo
 
 FAMILIES = ("smolvlm", "qwen3_5", "llama4", "kimi_vl", "inkling")

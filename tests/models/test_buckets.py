@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline import storage
 from pipeline.errors import ConfigError, MmpipeError
+from pipeline.io import storage
 from pipeline.models.checkpoint import Checkpoint
 from tests.models.support import IMAGE, load, says
 from tests.support.checkpoints import write_adapter

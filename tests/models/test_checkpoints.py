@@ -134,7 +134,7 @@ def hub(folder, tmp_path):
 import json, sys
 from pipeline.errors import MmpipeError
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
+from pipeline.config.model import ModelConfig
 try:
     checkpoint = open_family(ModelConfig(sys.argv[1], sys.argv[2])).checkpoint
     if sys.argv[3] == "True":

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from pipeline.config.jobfile import load_job
+from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError
-from pipeline.jobfile import load_job
-from pipeline.models.config import ModelConfig
 from tests.models.support import FAMILIES, IMAGE, ROOT, edit_json, load, noise, run_python, says, sized
 from tests.support.checkpoints import write_adapter, write_checkpoint
 
@@ -62,7 +62,7 @@ def test_planning_imports_nothing_heavy(tiny, tmp_path):
     code = """
 import json, sys
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
+from pipeline.config.model import ModelConfig
 from pipeline.records import MediaInfo
 for folder in sys.argv[2:]:
     family = open_family(ModelConfig(folder))

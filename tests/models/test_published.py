@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from pipeline.config.model import ModelConfig
 from pipeline.models.chat import TemplateChat
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.models.generic.family import Generic
 from pipeline.models.inkling.chat import InklingChat
 from pipeline.models.tokenizer import open_tokenizer

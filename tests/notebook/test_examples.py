@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from pipeline.jobfile import load_job
+from pipeline.config.jobfile import load_job
 
 pytestmark = [pytest.mark.ray, pytest.mark.weights]
 

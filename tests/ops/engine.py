@@ -2,8 +2,8 @@
 
 import ray
 
+from pipeline.config.nodes import ROLE_LABEL
 from pipeline.records import Completion
-from pipeline.runtime.nodes import ROLE_LABEL
 from tests.support.stand_in import StandIn
 
 BACKEND = "tests.ops.engine:Whereabouts"

@@ -13,7 +13,7 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 from ray.job_submission import JobSubmissionClient
 from ray.util.state import list_nodes
 
-from pipeline.runtime.nodes import ROLE_LABEL
+from pipeline.config.nodes import ROLE_LABEL
 from tests.ops.support import BarePython, free_ports, program, run
 from tests.support.jobs import wait_for
 

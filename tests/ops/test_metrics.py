@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from types import SimpleNamespace as Record
 
-from pipeline.runtime.metrics import COUNTERS, GAUGES, Metrics
+from pipeline.runners.metrics import COUNTERS, GAUGES, Metrics
 from tests.ops.support import ROOT
 
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from ray.util.state import list_placement_groups
 
-from pipeline import storage
-from pipeline.runtime.nodes import ROLE_LABEL
+from pipeline.config.nodes import ROLE_LABEL
+from pipeline.io import storage
 from tests.ops import engine
 from tests.ops.ray_cluster import RayCluster
 from tests.ops.support import NIGHTLY, groups_of, job_spec, program, rendered, run, variables_of

@@ -11,13 +11,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipeline.cli import main
+from pipeline.config.jobfile import load_job, parse_setting
+from pipeline.config.nodes import GPU_NODES, declared_groups
 from pipeline.errors import ConfigError
-from pipeline.jobfile import load_job, parse_setting
 from pipeline.k8s.manifests import render, to_yaml
 from pipeline.k8s.options import Options, name_from
 from pipeline.k8s.sizing import pinned
-from pipeline.runtime.nodes import GPU_NODES, declared_groups
-from pipeline.runtime.placement import Cluster, place
+from pipeline.planning.placement import Cluster, place
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Lease
 from tests.ops.support import (
@@ -186,7 +186,7 @@ def test_what_the_cluster_would_refuse_is_refused_here(capsys, flags, words):
 def test_only_a_scheduled_run_counts_a_busy_output_as_success(tmp_path, cheap_model, capsys, monkeypatch):
     write_shard(tmp_path / "in/a.parquet", [1])
     job = save_job(tmp_path, stand_in_job(tmp_path, cheap_model))
-    monkeypatch.setattr("pipeline.runtime.cluster.connected", lambda: pytest.fail("it joined Ray"))
+    monkeypatch.setattr("pipeline.runners.cluster.connected", lambda: pytest.fail("it joined Ray"))
     kinds = ([], NIGHTLY, [*NIGHTLY, "--plain-cronjob"])
     commands = [shlex.split(job_spec(rendered(job, *flags))["entrypoint"])[1:] for flags in kinds]
     with Lease(StateFolder(str(tmp_path / "out")), 60):

@@ -7,11 +7,11 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+from pipeline.config.job import Job
+from pipeline.config.jobfile import load_job
+from pipeline.config.jobschema import job_schema
+from pipeline.config.task import HiddenStatesConfig
 from pipeline.errors import ConfigError
-from pipeline.job import Job
-from pipeline.jobfile import load_job
-from pipeline.jobschema import job_schema
-from pipeline.tasks.config import HiddenStatesConfig
 from tests.ops.support import ROOT
 
 SCHEMA = job_schema()
@@ -41,7 +41,7 @@ def with_value(tree, path, value):
 def test_the_shipped_schema_is_current():
     Draft7Validator.check_schema(SCHEMA)
     shipped = json.loads((ROOT / "conf/job.schema.json").read_text())
-    assert shipped == SCHEMA, "run: python -m pipeline.jobschema > conf/job.schema.json"
+    assert shipped == SCHEMA, "run: python -m pipeline.config.jobschema > conf/job.schema.json"
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 import pipeline
 from pipeline.cli import _parser
-from pipeline.jobschema import job_schema
+from pipeline.config.jobschema import job_schema
 from tests.support.local import run_locally
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"

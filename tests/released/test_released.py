@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.jobfile import load_job
+from pipeline.config.jobfile import load_job
+from pipeline.planning.index_settings import scan_settings
 from pipeline.stages import index, scan
 from tests.released.surface import PARTS, copy_stored_job, facts
 from tests.support.jobs import read_output
@@ -66,5 +67,5 @@ def test_a_new_setting_at_its_default_names_the_same_index(stored, section):
     job = load_job("job.yaml", {})
     now = getattr(job, section)
     later = make_dataclass("Later", [("added", int, field(default=7))], bases=(type(now),), frozen=True)
-    assert scan.scan_settings(replace(job, **{section: later(**vars(now))})) == scan.scan_settings(job)
-    assert scan.scan_settings(load_job("job.yaml", {"input.seed": 7})) != scan.scan_settings(job)
+    assert scan_settings(replace(job, **{section: later(**vars(now))})) == scan_settings(job)
+    assert scan_settings(load_job("job.yaml", {"input.seed": 7})) != scan_settings(job)

@@ -6,30 +6,31 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
-from pipeline import output, storage, tables
-from pipeline.jobfile import load_job
-from pipeline.recipe import Recipe
-from pipeline.schemas import ANSWERS
+from pipeline.config.jobfile import load_job
+from pipeline.driver.summary import Summary
+from pipeline.io import storage, tables
+from pipeline.io.schemas import ANSWERS
+from pipeline.planning.changes import stored_settings, stored_source
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.sources import discover
+from pipeline.stages import output
 from pipeline.stages.assemble import Assembler, Part
 from pipeline.stages.index import Indexer
 from pipeline.state.answers import AnswerStore
-from pipeline.state.changes import stored_settings, stored_source
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Lease
 from pipeline.state.manifest import Entry, Manifest
-from pipeline.summary import Summary
 from tests.support.jobs import stand_in_job
 
 
 class Output:
     def __init__(self, folder, model, **sections):
         self.folder, self.uri = folder / "out", str(folder / "out")
-        self.recipe = Recipe.resolve(load_job(stand_in_job(folder, model, **sections)))
+        self.resolved = ResolvedJob.resolve(load_job(stand_in_job(folder, model, **sections)))
         self.state = StateFolder(self.uri)
         self.state.create()
-        self.manifest = Manifest(stored_settings(self.recipe), None, stored_source(self.recipe.job))
-        self.manifest.entries = {shard.name: Entry(shard) for shard in discover(self.recipe.job.input)}
+        self.manifest = Manifest(stored_settings(self.resolved), None, stored_source(self.resolved.job))
+        self.manifest.entries = {shard.name: Entry(shard) for shard in discover(self.resolved.job.input)}
         self.manifest.save(self.state)
 
     @property
@@ -38,7 +39,7 @@ class Output:
 
     def index(self, shards=None):
         for entry in list(self.manifest.entries.values())[:shards]:
-            entry.indexed = Indexer(self.recipe, self.state)(entry.shard)[1]
+            entry.indexed = Indexer(self.resolved, self.state)(entry.shard)[1]
         self.manifest.save(self.state)
         return self
 
@@ -49,7 +50,7 @@ class Output:
         for entry in self.indexed:
             rows = tables.read_table(self.state.index_file(entry.indexed.scan_id)).to_pylist()
             requests = tables.read_table(self.state.index_file(entry.indexed.requests_id)).to_pylist()
-            for request, row in zip(requests, rows * len(self.recipe.job.tasks), strict=True):
+            for request, row in zip(requests, rows * len(self.resolved.job.tasks), strict=True):
                 if request["key"] and (fields := reply(request["task"], row)):
                     answers.append({"key": request["key"], "time": 0.0} | ({} if "error" in fields else usual) | fields)
         AnswerStore(self.state.answers).add(pa.Table.from_pylist(answers, ANSWERS))

@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from pipeline import output, status
 from pipeline.errors import ConfigError
-from pipeline.report import sample, thumbnails, write_report
+from pipeline.report import sample, status, thumbnails, write_report
 from pipeline.report.distributions import TaskFigures
 from pipeline.report.duplicates import KeyCounter
 from pipeline.report.figures import gather_figures
+from pipeline.report.status import Snapshot, read_status
+from pipeline.stages import output
 from pipeline.state.lease import Lease
-from pipeline.status import Snapshot, read_status
 from tests.report.cases import TASKS, reply, write_input
 from tests.support.jobs import pixels, write_shard
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.report import export_batch, write_report
 from tests.support.jobs import picture
 

@@ -10,8 +10,8 @@ import pytest
 
 import pipeline
 from pipeline.report import write_report
+from pipeline.report.status import read_status
 from pipeline.state.folder import FORMAT_VERSION
-from pipeline.status import read_status
 from tests.support.jobs import read_output, write_shard
 from tests.support.local import run_locally
 

@@ -20,7 +20,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import output, storage
+from pipeline.io import storage
+from pipeline.stages import output
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import live_holder
 from tests.support.jobs import run_command, save_job, stand_in_job, start_command, wait_for, write_shard

@@ -55,8 +55,8 @@ class Oracle:
     def __init__(self, model):
         import torch
 
+        from pipeline.config.model import ModelConfig
         from pipeline.models import open_family
-        from pipeline.models.config import ModelConfig
 
         self.family = open_family(ModelConfig(str(model)))
         self.tower = self.family.load_tower(torch.device("cpu"), torch.float32)

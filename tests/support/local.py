@@ -5,44 +5,46 @@ from concurrent.futures import Future
 
 import pyarrow.parquet as pq
 
-from pipeline import flow
+from pipeline.config.jobfile import load_job
+from pipeline.driver import flow
 from pipeline.engines.vllm.settings import why_no_hidden_states
-from pipeline.jobfile import load_job
-from pipeline.runtime import dataflow
-from pipeline.runtime.host import Host
-from pipeline.runtime.placement import Cluster, place
-from pipeline.runtime.specs import engine_spec
+from pipeline.planning.placement import Cluster, place
+from pipeline.runners import dataflow
+from pipeline.runners.runner import Runner
+from pipeline.runners.specs import engine_spec
 from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
 from pipeline.stages.ledger import Ledger
-from pipeline.stages.load import Fetcher, Preparer
+from pipeline.stages.load import MediaReader, Preparer
 from pipeline.stages.parcels import Order
 from pipeline.state.answers import AnswerStore
 
 
-class LocalHost(Host):
-    def join(self, recipe, state, stack):
+class LocalRunner(Runner):
+    def join(self, resolved, state, stack):
         pass
 
-    def place(self, recipe, say):
-        lacks = why_no_hidden_states(recipe.tapped_layers, recipe.generates)
-        return place(recipe.job, Cluster(2, 0, 0, False, None), recipe.family.has_tower, lacks)
+    def place(self, resolved, say):
+        lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
+        return place(resolved.job, Cluster(2, 0, 0, False, None), resolved.family.has_tower, lacks)
 
     def cpus(self):
         return 2
 
-    def start_early(self, recipe, state, placement):
+    def start_early(self, resolved, state, placement):
         pass
 
-    def submit(self, recipe, state, run, placement, work, report, more):
+    def submit(self, resolved, state, run, placement, work, report, more):
         ledger, answered = Ledger(), Future()
-        ledger.begin_run(run, recipe)
-        spec = engine_spec(recipe, placement, [part for _, part in work])
-        encoder = Encoder(recipe, "cpu", pools=recipe.job.only_embeds)
-        generator = Generator(recipe.family, spec, AnswerStore(state.answers).add, ledger.call)
+        ledger.begin_run(run, resolved)
+        spec = engine_spec(resolved, placement, [part for _, part in work])
+        encoder = Encoder(resolved, "cpu", pools=resolved.job.only_embeds)
+        generator = Generator(resolved.family, spec, AnswerStore(state.answers).add, ledger.call)
         try:
-            for parcel in Fetcher(state)(Order(0, recipe, run, 1000, [(shard, part.uri) for shard, part in work])):
-                report(generator(encoder(Preparer(recipe, True)(parcel))))
+            for parcel in MediaReader(state)(
+                Order(0, resolved, run, 1000, [(shard, part.uri) for shard, part in work])
+            ):
+                report(generator(encoder(Preparer(resolved, True)(parcel))))
         finally:
             generator.close()
             encoder.close()
@@ -54,6 +56,6 @@ def run_locally(job, settings=None):
     """The summary, and the output's rows in input order."""
     loaded = load_job(job, settings or {})
     with dataflow.in_process():
-        summary = flow.run(loaded, LocalHost())
+        summary = flow.run(loaded, LocalRunner())
     rows = pq.read_table(loaded.output.uri).to_pylist()
     return summary, sorted(rows, key=lambda row: (row["source"], row["source_row"]))

@@ -5,8 +5,8 @@ import json
 import pyarrow as pa
 import pytest
 
-from pipeline.jobfile import load_job
-from pipeline.recipe import Recipe
+from pipeline.config.jobfile import load_job
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.report import write_report
 from pipeline.sources import discover
 from pipeline.stages.requests import build_requests
@@ -107,8 +107,8 @@ def requests_of(folder, model, tasks, variables=None):
     job = stand_in_job(folder, model, tasks=tasks)
     job = load_job(job, {"model.chat_template_kwargs": variables or {}})
     [shard] = discover(job.input)
-    recipe = Recipe.resolve(job)
-    return recipe, build_requests(scan_shard(shard, job).table, recipe).to_pylist()
+    resolved = ResolvedJob.resolve(job)
+    return resolved, build_requests(scan_shard(shard, job).table, resolved).to_pylist()
 
 
 @pytest.mark.parametrize("family", ["thinker", "inkling"])
@@ -126,25 +126,25 @@ def test_a_rows_own_max_tokens_is_its_room(tmp_path, models):
     bodies = [{"messages": [{"role": "user", "content": "Why?"}], "max_tokens": most} for most in (64, 4096)]
     lines = (json.dumps({"custom_id": str(at), "body": body}) for at, body in enumerate(bodies))
     (tmp_path / "in/a.jsonl").write_text("\n".join(lines))
-    recipe, requests = requests_of(tmp_path, models["thinker"], {"a": {}})
-    assert [recipe.family.thought.is_open(request["tokens"]) for request in requests] == [False, True]
+    resolved, requests = requests_of(tmp_path, models["thinker"], {"a": {}})
+    assert [resolved.family.thought.is_open(request["tokens"]) for request in requests] == [False, True]
 
 
 def test_the_models_own_switch_is_obeyed_without_room(tmp_path, models):
     write_shard(tmp_path / "in/a.parquet", [1])
     tasks = {"a": {"prompt": "Why?", "max_tokens": 8}}
-    recipe, [request] = requests_of(tmp_path, models["thinker"], tasks, {"enable_thinking": True})
-    assert recipe.family.thought.is_open(request["tokens"])
+    resolved, [request] = requests_of(tmp_path, models["thinker"], tasks, {"enable_thinking": True})
+    assert resolved.family.thought.is_open(request["tokens"])
 
 
 @pytest.mark.parametrize("task", [{"choices": ["yes", "no"]}, {"schema": SCHEMA}])
 def test_choices_and_schemas_follow_the_tokens_of_an_empty_thought(tmp_path, models, task):
     write_shard(tmp_path / "in/a.parquet", [1])
     tasks = {"unset": {"prompt": "Cats?"} | task, "off": {"prompt": "Cats?", "thinking": False} | task}
-    recipe, requests = requests_of(tmp_path, models["thinker"], tasks)
+    resolved, requests = requests_of(tmp_path, models["thinker"], tasks)
     unset, off = (
         [*request["tokens"], *(own.choices[0] if own.choices else own.lead)]
-        for request, own in zip(requests, recipe.tasks.values(), strict=True)
+        for request, own in zip(requests, resolved.tasks.values(), strict=True)
     )
     assert unset == off
 
@@ -166,9 +166,11 @@ def test_choices_and_schemas_follow_the_tokens_of_an_empty_thought(tmp_path, mod
     ],
 )
 def test_only_requests_that_a_release_could_have_misworded_are_suspect(tmp_path, models, model, task, suspect):
-    recipe = Recipe.resolve(load_job(stand_in_job(tmp_path, models[model], tasks={"a": {"prompt": "Why?"} | task})))
+    resolved = ResolvedJob.resolve(
+        load_job(stand_in_job(tmp_path, models[model], tasks={"a": {"prompt": "Why?"} | task}))
+    )
     row = {"title": "Mug", "count": 1, "weight": 0.5, "tags": ["red"], "range": "Coast"}
-    assert may_be_misworded(recipe.tasks["a"], pa.Table.from_pylist([row]).schema) == suspect
+    assert may_be_misworded(resolved.tasks["a"], pa.Table.from_pylist([row]).schema) == suspect
 
 
 def test_without_thinking_there_is_no_reasoning(tmp_path, models):

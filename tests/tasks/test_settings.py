@@ -8,8 +8,8 @@ import pydantic
 import pytest
 
 from pipeline.cli import main
+from pipeline.config.jobfile import load_job
 from pipeline.errors import RowError
-from pipeline.jobfile import load_job
 from pipeline.tasks.schema import check_answer, column_type, normalise_schema, typed_values
 from tests.support.jobs import save_job, stand_in_job, write_shard
 

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
+from pipeline.config.task import TaskConfig
 from pipeline.errors import RowError
-from pipeline.tasks.config import TaskConfig
 from pipeline.tasks.prompts import Prompter, text_of
 from tests.support.jobs import picture, stand_in_job
 from tests.support.local import run_locally

@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.stock_towers import STOCK
 from benchmarks.tower_cases import Case, RandomFamily, inkling
+from pipeline.config.model import ModelConfig
 from pipeline.errors import MmpipeError
 from pipeline.models import open_family
-from pipeline.models.config import ModelConfig
 from pipeline.models.towers import transformer
 from pipeline.records import MediaInfo
 from tests.support.checkpoints import write_checkpoint

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
     from pipeline.engines.transformers.language import LanguageModel
     from pipeline.models.base import Family
-    from pipeline.records import Completion, Prompt, Tap
+    from pipeline.records import Completion, Prompt, StateSelection
 
 _MODEL_ARGUMENTS = ("attn_implementation", "experts_implementation")
 _ARGUMENTS = (
@@ -96,11 +96,11 @@ class TransformersEngine(Engine):
         check_tokens(self.family, candidates)
         return await self._ask(prompt, Sampling(max_tokens=1), list(candidates))
 
-    async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
+    async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         return await self._ask(prompt, Sampling(max_tokens=1), tap=tap)
 
     async def _ask(
-        self, prompt: Prompt, sampling: Sampling, candidates: list[int] | None = None, tap: Tap | None = None
+        self, prompt: Prompt, sampling: Sampling, candidates: list[int] | None = None, tap: StateSelection | None = None
     ) -> Any:
         if self._thread is None:
             raise EngineDeadError("The transformers engine is not running.")

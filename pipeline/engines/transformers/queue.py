@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pipeline.engines.requests import Placed
     from pipeline.engines.transformers.guide import Guide
     from pipeline.models.base import Family
-    from pipeline.records import Sampling, Tap
+    from pipeline.records import Sampling, StateSelection
 
 _LINGER_SECONDS = 0.005
 
@@ -29,7 +29,7 @@ class Request:
     sampling: Sampling
     max_tokens: int  # what the context leaves of Sampling.max_tokens
     candidates: list[int] | None = None  # set to score instead of generating
-    tap: Tap | None = None  # set to read hidden states instead
+    tap: StateSelection | None = None  # set to read hidden states instead
     future: Future[Any] = field(default_factory=Future)
 
     def __post_init__(self) -> None:

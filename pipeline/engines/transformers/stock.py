@@ -13,8 +13,8 @@ from PIL import Image
 from pipeline.engines.requests import Answer
 
 if TYPE_CHECKING:
+    from pipeline.checks.local_answers import Case
     from pipeline.engines.base import EngineSpec
-    from pipeline.engines.trial import Case
     from pipeline.models.base import Family
     from pipeline.records import Completion
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
-    from pipeline.records import Completion, MediaInput, Tap
+    from pipeline.records import Completion, MediaInput, StateSelection
 
 _AUDIO_RATE = 16_000
 _CANDIDATES_A_CALL = 128  # vLLM's limit
@@ -107,7 +107,7 @@ class VllmEngine(Engine):
     async def prime(self, prefix: Prompt) -> None:
         await self._ask(await self._request(prefix), prefix.adapter, Sampling(max_tokens=1), primer=True)
 
-    async def hidden_states(self, prompt: Prompt, tap: Tap) -> np.ndarray:
+    async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         from vllm import PoolingParams
 
         request, llm = await self._request(prompt), self._running()

@@ -75,9 +75,9 @@ class Launch:
         fetch = partial(_fetch, family, list(spec.adapters.values()))
         placement = None
         if spec.spans_nodes:
-            from pipeline.engines.vllm.placement import Placement
+            from pipeline.engines.vllm.gpu_group import GpuGroup
 
-            placement = Placement(spec.config.gpus)
+            placement = GpuGroup(spec.config.gpus)
             self._held.callback(placement.close)
         reaper = Reaper(placement.removal_command if placement else ())
         self._held.callback(reaper.close)

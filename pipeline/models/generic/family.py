@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.models.base import Family
 from pipeline.models.chat import turn
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.records import Layout, MediaInfo
 
 _LENGTH_KEYS = (

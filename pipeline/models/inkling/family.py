@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.models import pixels
 from pipeline.models.base import DEFAULT_MAX_PIXELS, Family
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.models.inkling.audio import HOP, SAMPLE_RATE, MelLevels
 from pipeline.models.inkling.chat import MEDIA_MARKERS, InklingChat
 from pipeline.models.thought import Thought

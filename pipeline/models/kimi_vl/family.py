@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError
 from pipeline.models import pixels
 from pipeline.models.base import DEFAULT_MAX_PIXELS, Family
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.models.thought import Thought
 from pipeline.records import Layout, MediaInfo, Prepared
 

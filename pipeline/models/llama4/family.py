@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.config.model import ModelConfig
 from pipeline.models import pixels
 from pipeline.models.base import Family
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.records import Layout, MediaInfo, Prepared
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError
 from pipeline.models import pixels
 from pipeline.models.base import Family
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.records import Layout, MediaInfo, Prepared
 
 _LONGEST_EDGE = 4096

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from pipeline.buffers import runs
+from pipeline.io.buffers import runs
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

@@ -30,7 +30,7 @@ RECOVERY_SECONDS = 60.0  # after running out of memory, how long until batches m
 
 
 @dataclass(frozen=True)
-class Entry:
+class QueuedItem:
     item: Prepared
     tokens: int
     submitted: float
@@ -61,7 +61,7 @@ class TowerRunner:
         self._room = threading.Semaphore(self._lane.depth)
         self._under_way = 0  # batches
         self._changed = threading.Condition()
-        self._waiting: deque[Entry] = deque()
+        self._waiting: deque[QueuedItem] = deque()
         self._waiting_tokens = 0
         self._closed = False
         self._starter = ThreadPoolExecutor(self._lane.starters, "tower-start")
@@ -74,7 +74,7 @@ class TowerRunner:
 
         It is a view that keeps its whole batch alive, so copy what is kept for long.
         """
-        entry = Entry(prepared, self.tower.tokens(prepared), time.monotonic(), Future())
+        entry = QueuedItem(prepared, self.tower.tokens(prepared), time.monotonic(), Future())
         with self._changed:
             if self._closed:
                 raise MmpipeError("The encoder is closed.")
@@ -111,7 +111,7 @@ class TowerRunner:
             self._starter.submit(self._run, wanted, data)
             del batch, wanted, data
 
-    def _run(self, batch: list[Entry], data: torch.Tensor | None) -> None:
+    def _run(self, batch: list[QueuedItem], data: torch.Tensor | None) -> None:
         if data is not None:
             self._start(batch, data)
         self._deliverer.submit(self._make_room)
@@ -125,7 +125,7 @@ class TowerRunner:
         with self._changed:
             return self._under_way + min(len(self._waiting), -(-self._waiting_tokens // self.batch_tokens))
 
-    def _next_batch(self) -> list[Entry] | None:
+    def _next_batch(self) -> list[QueuedItem] | None:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._closed)
             if self._waiting:
@@ -151,7 +151,7 @@ class TowerRunner:
             return batch
 
     @torch.inference_mode()
-    def _start(self, batch: list[Entry], data: torch.Tensor) -> None:
+    def _start(self, batch: list[QueuedItem], data: torch.Tensor) -> None:
         try:
             self._deliverer.submit(self._deliver, batch, self._lane.start(data, [entry.item for entry in batch]))
             return
@@ -162,7 +162,7 @@ class TowerRunner:
             return
         self._split(batch, data)
 
-    def _split(self, batch: list[Entry], data: torch.Tensor) -> None:
+    def _split(self, batch: list[QueuedItem], data: torch.Tensor) -> None:
         tokens = sum(entry.tokens for entry in batch)
         if len(batch) == 1:
             message = (
@@ -181,7 +181,7 @@ class TowerRunner:
     def _resize(self, tokens: int) -> None:
         self.batch_tokens, self._resized = tokens, time.monotonic()
 
-    def _deliver(self, batch: list[Entry], wait: Wait) -> None:
+    def _deliver(self, batch: list[QueuedItem], wait: Wait) -> None:
         try:
             rows, seconds = wait()
             embeddings = _split_rows(rows, [entry.item.rows for entry in batch])
@@ -203,12 +203,12 @@ def _claim_gpu(memory: float | None) -> torch.device:
     return device
 
 
-def _claim(batch: list[Entry]) -> list[Entry]:
+def _claim(batch: list[QueuedItem]) -> list[QueuedItem]:
     """The entries that nobody has cancelled. From here on nobody can."""
     return [entry for entry in batch if entry.future.set_running_or_notify_cancel()]
 
 
-def _fail(batch: list[Entry], error: Exception) -> None:
+def _fail(batch: list[QueuedItem], error: Exception) -> None:
     for entry in batch:
         entry.future.set_exception(error)
 

@@ -8,7 +8,7 @@ import deltalake
 import numpy as np
 import pyarrow as pa
 
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.base import read_partitions
 from pipeline.sources.lakes.changes import Changes, pack_deleted
 from pipeline.sources.lakes.files import LiveFile, parquet_file, store_options

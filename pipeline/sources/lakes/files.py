@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pipeline.keys import hash_values
+from pipeline.io.keys import hash_values
 from pipeline.sources.lakes.changes import Changes
 
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline import storage
+from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.sources.ahead import map_ahead
-from pipeline.sources.config import InputConfig
+from pipeline.io import storage
 from pipeline.sources.formats import LAKES
 from pipeline.sources.lakes.files import LiveFile
 from pipeline.sources.listing import Listing, look_up
+from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.text import printable
 
 
@@ -126,11 +126,13 @@ def _add_files(listing: Listing, folder: str, files: list[LiveFile]) -> dict[str
         if wanted and not listing.is_excluded(name):
             chosen[name] = file
 
-    def describe(name: str) -> storage.Entry:
+    def describe(name: str) -> storage.FileInfo:
         entry = listing.nearby.get(name) or look_up(chosen[name].uri)[0]
         return replace(entry, version=f"{entry.version} {chosen[name].mark}") if chosen[name].mark else entry
 
-    listing.files.update(zip(chosen, map_ahead(describe, chosen, lambda name: name not in listing.nearby), strict=True))
+    listing.files.update(
+        zip(chosen, map_prefetching(describe, chosen, lambda name: name not in listing.nearby), strict=True)
+    )
     return {name: file.detail for name, file in chosen.items()}
 
 

@@ -9,7 +9,7 @@ from pyiceberg.io.pyarrow import _read_all_delete_files  # its public scan renum
 from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import StaticTable, Table
 
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.lakes.changes import Changes, pack_deleted
 from pipeline.sources.lakes.files import LiveFile, parquet_file
 

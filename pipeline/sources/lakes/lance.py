@@ -9,8 +9,8 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from pipeline import storage
-from pipeline.keys import hash_values
+from pipeline.io import storage
+from pipeline.io.keys import hash_values
 from pipeline.sources import base
 from pipeline.sources.base import Record, parent
 from pipeline.sources.columnar import ColumnarReader, cut_groups

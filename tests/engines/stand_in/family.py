@@ -1,7 +1,7 @@
 from safetensors.torch import load_file
 
+from pipeline.config.model import ModelConfig
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.config import ModelConfig
 from pipeline.models.inkling.family import Inkling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.checkpoints.parts import Weights, llama_config

@@ -1,0 +1,1 @@
+"""Ways to try a job without running it: `peek` and `compare`."""

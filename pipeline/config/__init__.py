@@ -1,0 +1,1 @@
+"""A job's settings, and how they are read."""

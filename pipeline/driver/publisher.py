@@ -1,0 +1,136 @@
+"""Step 4, on the driver: which output files to write or remove, and the records that say so."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+
+from pipeline.driver.planner import Planner
+from pipeline.driver.summary import Summary
+from pipeline.errors import MmpipeError
+from pipeline.io import storage
+from pipeline.runners import dataflow
+from pipeline.stages import output
+from pipeline.stages.assemble import Assembler, Part
+from pipeline.state.folder import StateFolder
+from pipeline.state.lease import Claim, live_holder
+from pipeline.state.manifest import Entry
+
+_VERDICT = (output.SUCCESS, output.SUMMARY)
+
+
+class Publisher:
+    def __init__(self, planner: Planner, claim: Claim) -> None:
+        self._planner, self._claim = planner, claim
+        self._state, self._removals = planner.state, planner.removals
+        self._ready: set[str] = set()  # held shards that have all their answers
+
+    def save_manifest(self) -> None:
+        self._claim.verify()
+        self._removals.manifest_to_save().save(self._state)
+
+    def outdated(self, retried: Collection[str] = ()) -> list[Entry]:
+        """The indexed shards whose file is missing or outdated, as when a new shard adds a column."""
+        entries = self._planner.entries
+        layouts = output.layouts(entries, output.unified_columns(entries))
+        held = self._removals.held()
+        return [
+            entry
+            for entry in entries
+            if entry.shard.name not in self._ready or self._removals.origin_of(entry.shard) not in held
+            if not entry.published
+            or entry.published.layout != layouts[entry.shard.name]
+            or (entry.shard.name in retried and not self._planner.is_done(entry))
+        ]
+
+    def publish(self, entries: list[Entry]) -> list[Entry]:
+        """Write these shards' files, but for those that would lose rows. Returns the shards that lack answers."""
+        planner, held = self._planner, self._removals.held()
+        entries = [entry for entry in entries if entry.shard.name not in planner.unreadable]
+        if not entries:
+            return []
+        columns = output.unified_columns(planner.entries)
+        layouts = output.layouts(entries, columns)
+        parts = []
+        for entry in entries:
+            assert entry.indexed
+            name, digest = entry.shard.name, entry.published.digest if entry.published else None
+            parts.append(
+                Part(
+                    output.part_name(name),
+                    entry.indexed,
+                    layouts[name],
+                    digest,
+                    self._removals.origin_of(entry.shard) in held,
+                )
+            )
+            self._ready.discard(name)
+            if not parts[-1].held:
+                entry.published = None  # until its task reports, the file may be either version
+        self.save_manifest()
+        self._begin_changes()
+
+        partitions = planner.partitions([part.indexed for part in parts])
+        assembler = Assembler(
+            self._state, output.OutputFormat(columns, planner.manifest.settings), parts, self._claim, partitions
+        )
+        steps = [("bucket", assembler.find_answers), ("shard", assembler.publish)]
+        with planner.progress.stage("assemble", len(parts), "files") as stage:
+            for position, published in dataflow.exchange(range(len(parts)), assembler.read, steps, partitions):
+                if not parts[position].held:
+                    entries[position].published = published
+                elif published:
+                    self._ready.add(entries[position].shard.name)
+                stage.advance(published is not None)
+        self.save_manifest()
+        lacking = []
+        for entry, part in zip(entries, parts, strict=True):
+            if not (entry.shard.name in self._ready if part.held else entry.published):
+                lacking.append(entry)
+            elif not part.held and planner.is_done(entry):
+                storage.remove_tree(self._state.staging(planner.resolved.scan_id(entry.shard)))
+        return lacking
+
+    def remove_rows(self, summary: Summary) -> None:
+        """Write the files that lose rows, once all else has succeeded. `finish` deletes those that lose all."""
+        lost = self._removals.losses().total()
+        if summary.failure and not self._removals.are_allowed:
+            if lost:
+                self._planner.progress.say(f"{lost:,} row(s) have left the input, but stay until a run succeeds.")
+            return
+        summary.rows_removed = lost
+        self._removals.allow()
+        if self.publish([entry for entry in self._planner.entries if entry.shard.name in self._ready]):
+            raise MmpipeError("Answers vanished from the state while the run used them; run again.")
+
+    def finish(self, summary: Summary) -> None:
+        """Remove what the input no longer holds, then write the summary and, last, the success marker."""
+        if summary.failure or self._removals.removable(self._planner.files):
+            self._begin_changes()
+        self.save_manifest()
+        self._write(output.SUMMARY, _encoded(summary))
+        if not summary.failure:
+            self._write(output.SUCCESS, b"")
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._claim.verify()
+        storage.write_bytes(storage.join(self._state.output, name), data)
+
+    def _begin_changes(self) -> None:
+        """A file that was cut into other shards loses its old parts first, or its rows would show twice."""
+        removable = self._removals.removable(self._planner.files)
+        self._claim.verify()
+        storage.remove([storage.join(self._state.output, name) for name in (*_VERDICT, *removable)])
+        for name in removable:
+            del self._planner.files[name]
+
+
+def record_failure(state: StateFolder, summary: Summary) -> None:
+    """Replace the last run's verdict, however early this one failed. Removing works on a full disk too."""
+    with suppress(OSError):
+        if storage.list_names(state.root) and not live_holder(state):
+            storage.remove([storage.join(state.output, name) for name in _VERDICT])
+            storage.write_bytes(storage.join(state.output, output.SUMMARY), _encoded(summary))
+
+
+def _encoded(summary: Summary) -> bytes:
+    return json.dumps(summary.as_dict(), indent=2).encode() + b"\n"

@@ -1,0 +1,64 @@
+"""What the engines have done so far, added up from the parcels that come back."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from pipeline.driver.progress import Progress, Stage
+from pipeline.driver.summary import Summary
+from pipeline.errors import MmpipeError
+from pipeline.stages.parcels import Parcel
+
+_ERROR_SAMPLE = 100  # results before run.max_error_rate applies
+_SUMMED = (
+    *("media_encoded", "requests_generated", "engine_loads"),
+    *("prompt_tokens", "prompt_tokens_computed", "completion_tokens"),
+)
+
+
+class Tally:
+    """`count` runs on the chain's thread, and all else on the driver's."""
+
+    def __init__(self, progress: Progress, max_error_rate: float) -> None:
+        self._progress, self._max_error_rate = progress, max_error_rate
+        self.counts: Counter[str] = Counter()
+        self.busy: dict[str, float] = {}
+        self.stage = Stage("infer", 0, "requests")
+        self._idle: dict[str, float] = {}
+        self._failed_shards: dict[str, str] = {}
+        self._started = self._ended = 0.0
+
+    def expect(self, requests: int) -> None:
+        self._started = self._started or time.monotonic()
+        self.stage.total += requests
+
+    def count(self, parcel: Parcel) -> None:
+        self._ended = time.monotonic()
+        self.counts.update(parcel.counts)
+        for name, seconds in parcel.busy.items():
+            self.busy[name] = self.busy.get(name, 0.0) + seconds
+        self._idle |= parcel.idle
+        self._failed_shards.update(parcel.failed_shards)
+        self.stage.advance(parcel.counts["requests_generated"] + parcel.counts["requests_failed"])
+        for warning in parcel.warnings:
+            self._progress.say(warning)
+        failed = self.counts["requests_failed"]
+        self.check_rate(failed, failed + self.counts["requests_generated"], "requests")
+
+    def take_failed_shards(self) -> Iterator[tuple[str, str]]:
+        while self._failed_shards:
+            yield self._failed_shards.popitem()
+
+    def check_rate(self, failed: int, total: int, unit: str) -> None:
+        if total >= _ERROR_SAMPLE and failed > self._max_error_rate * total:
+            raise MmpipeError(
+                f"{failed:,} of {total:,} {unit} failed, which is above run.max_error_rate "
+                f"({self._max_error_rate:g}); `mmpipe status` lists the errors."
+            )
+
+    def add_to(self, summary: Summary) -> None:
+        for name in _SUMMED:
+            setattr(summary, name, getattr(summary, name) + self.counts[name])
+        summary.engine_idle_seconds = round(max(self._idle.values(), default=0.0), 2)
+        if self._ended:
+            self._progress.finished(self.stage, self._ended - self._started)

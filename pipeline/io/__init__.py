@@ -1,0 +1,1 @@
+"""Storage, and the tables and keys that go into it."""

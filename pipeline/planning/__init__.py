@@ -1,0 +1,1 @@
+"""A job resolved against its model and its cluster."""

@@ -1,0 +1,65 @@
+"""Whether a job may add to an output that other settings produced."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from pipeline.config.job import Job
+from pipeline.errors import ConfigError
+from pipeline.io import storage
+from pipeline.planning.resolved import ResolvedJob
+from pipeline.state.manifest import Manifest
+
+_SELECTION = ("limit", "sample", "filter")
+
+
+def stored_settings(resolved: ResolvedJob) -> dict[str, Any]:
+    return json.loads(json.dumps(resolved.settings))
+
+
+def stored_source(job: Job) -> dict[str, Any]:
+    sections = {name: asdict(getattr(job, name)) for name in ("input", "media", "dedupe")}
+    sections["input"]["uri"] = storage.redact(storage.absolute(job.input.uri))
+    sections["model"] = {"name": job.model and storage.redact(job.model.name)}
+    return json.loads(json.dumps(sections))
+
+
+def spelled_as_stored(job: Job, stored: Manifest) -> Job:
+    """The background's spelling is part of the names of stored tables, and `white` is `#ffffff`."""
+    media = replace(job.media, **stored.settings.get("media", {}))
+    return replace(job, media=media) if media.background_rgb == job.media.background_rgb else job
+
+
+def refuse_changes(stored: Manifest, new: Manifest) -> None:
+    """New tasks, more rows and a moved input are additions. Anything else would replace or drop results."""
+    old, settings = stored.settings, new.settings
+    if not old:
+        return
+    tasks = {name: task for name, task in settings["tasks"].items() if name in old["tasks"]}
+    changes = list(_differences(old, settings | {"tasks": tasks}))
+    if "dedupe" not in old:  # `by` decides every media key
+        changes += _differences(stored.source["dedupe"]["by"], new.source["dedupe"]["by"], "dedupe.by")
+    for name in _SELECTION:
+        before, now = stored.source["input"][name], new.source["input"][name]
+        widened = not now or (name != "filter" and before is not None and now > before)
+        if now != before and not widened:
+            changes.append(f"input.{name} was {before!r} and is now {now!r}")
+    moved = stored.source["input"]["uri"] != new.source["input"]["uri"]
+    if moved and stored.entries.keys().isdisjoint(new.entries):
+        changes.append("input.uri has changed and holds none of the earlier shards")
+    if changes:
+        raise ConfigError(
+            f"The output was made with other settings ({'; '.join(changes)}): "
+            "pass --update to redo it, or choose another output."
+        )
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), f"{path}.{name}".lstrip("."))
+    elif isinstance(old, dict) and new is None:
+        yield f"{path} is gone"
+    elif old != new:
+        yield f"{path} was {old!r} and is now {new!r}"

@@ -1,0 +1,200 @@
+"""The `auto` choices, and how both pools fit on the cluster. Pure arithmetic: no Ray."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pipeline.config.engine import MOST_PER_GPU, NO_ENGINE
+from pipeline.config.job import Job
+from pipeline.errors import ConfigError
+
+_SHARED_ENGINE_MEMORY = 0.8
+_OWN_ENGINE_MEMORY = 0.9
+_SHARED_MEMORY = 0.96  # of a card, for an engine and an encoder together
+_ENCODER_BYTES = 6 << 30
+_CPUS_PER_ENGINE = 5  # its two processes, and a share of the decoding and resizing
+_CARD_PER_WEIGHTS = 6  # an engine that shares a GPU has this many times its weights' size, mostly for its cache
+_LEAST_ENGINE_BYTES = 20 << 30
+_ENGINES_PER_ENCODER = 4  # fewer engines than this lose more to an encoder's GPU than they gain from it
+_CACHE_ARGUMENTS = frozenset({"kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs"})
+
+
+@dataclass(frozen=True)
+class Cluster:
+    cpus: int
+    gpus: int  # the most that it can have
+    node_gpus: int  # on its largest node
+    can_grow: bool
+    vllm: Literal["gpu", "cpu"] | None  # the build on its workers
+    card_bytes: int | None = None  # of its smallest GPU, if one is up
+
+
+@dataclass(frozen=True)
+class Pool:
+    least: int
+    most: int
+    gpus: float = 0  # that each actor takes from Ray
+    memory: float | None = None  # each actor's share of a card
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: str
+    device: Literal["cpu", "gpu"]
+    engines: Pool
+    encoders: Pool | None  # None in encoder mode `engine`
+    backend_reason: str = ""
+    mode_reason: str = ""
+    spans_nodes: bool = False
+    engines_on_gpu: int = 1
+
+    @property
+    def mode(self) -> str:
+        return "pool" if self.encoders else "engine"
+
+
+def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = None, weights: int = 0) -> Placement:
+    """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot. `weights` is the model's size in bytes."""
+    if job.encoder.mode == "engine" and any(task.embedding for task in job.tasks.values()):
+        raise ConfigError("An embedding task needs the encoder pool: set encoder.mode to auto or pool.")
+    if job.only_embeds:
+        return _encoders_alone(job, cluster)
+    backend, reason = _backend(job, cluster, vllm_lacks)
+    mode, mode_reason = _forced_mode(job, backend, has_tower)
+    if cluster.gpus and (backend, cluster.vllm) != ("vllm", "cpu"):
+        placement = _on_gpus(job, cluster, backend, mode)
+        placement = _divided(placement, job.engine.per_gpu or _engines_on_gpu(job, cluster, placement, weights))
+    else:
+        placement = _on_cpus(job, cluster, backend, mode)
+    return replace(placement, backend_reason=reason, mode_reason=mode_reason or placement.mode_reason)
+
+
+def _encoders_alone(job: Job, cluster: Cluster) -> Placement:
+    encoders, share = _pool(job.encoder.replicas), job.encoder.gpu_memory
+    reasons = "the job asks only for embeddings", "only the tower runs"
+    if not (cluster.gpus or share):
+        return Placement(NO_ENGINE, "cpu", encoders, encoders, *reasons)
+    if (needed := job.encoder.cards(encoders.least)) > cluster.gpus:
+        raise ConfigError(
+            f"The encoders need {needed} GPU(s) and the cluster has {cluster.gpus}: lower encoder.replicas."
+        )
+    return Placement(NO_ENGINE, "gpu", encoders, replace(encoders, gpus=share or 1, memory=share), *reasons)
+
+
+def _backend(job: Job, cluster: Cluster, vllm_lacks: str | None) -> tuple[str, str]:
+    if job.engine.backend != "auto":
+        return job.engine.backend, "as the job says"
+    if cluster.vllm is None:
+        return "transformers", "vLLM is not installed"
+    if vllm_lacks:
+        return "transformers", vllm_lacks
+    if cluster.vllm == ("gpu" if cluster.gpus else "cpu"):
+        return "vllm", f"its {cluster.vllm.upper()} build is installed"
+    return "transformers", f"the installed vLLM runs only on {cluster.vllm.upper()}s"
+
+
+def _forced_mode(job: Job, backend: str, has_tower: bool) -> tuple[str, str]:
+    mode = job.encoder.mode
+    if not has_tower and (mode == "pool" or backend == "transformers"):
+        raise ConfigError(
+            "mmpipe has no tower for this model, so it needs vLLM (engine.backend: vllm) and encoder.mode: engine."
+        )
+    if mode == "engine" and backend == "transformers":
+        raise ConfigError("encoder.mode: engine needs vLLM; the transformers engine takes encoder.mode: pool.")
+    if mode != "auto":
+        return mode, "as the job says"
+    if not has_tower:
+        return "engine", "only vLLM has this model's tower"
+    if backend == "transformers":
+        return "pool", "the transformers engine takes embeddings"
+    if any(task.embedding for task in job.tasks.values()):
+        return "pool", "a task asks for embeddings"
+    return "auto", ""
+
+
+def _pool(replicas: int | tuple[int, int]) -> Pool:
+    return Pool(*replicas) if isinstance(replicas, tuple) else Pool(replicas, replicas)
+
+
+def _on_cpus(job: Job, cluster: Cluster, backend: str, mode: str) -> Placement:
+    engines = _pool(job.engine.replicas or 1)
+    ranks = job.engine.gpus
+    cpu_ranks = job.engine.backend == "vllm" and cluster.vllm == "cpu" and ranks * engines.least <= cluster.cpus
+    if (ranks > 1 and not cpu_ranks) or job.engine.gpu_memory or job.encoder.gpu_memory:
+        raise ConfigError(
+            f"The job asks for {ranks * engines.least} GPU(s) and the cluster has none that {backend} can use: "
+            "remove the parallelism and gpu_memory settings, or run where there are GPUs."
+        )
+    encoders = None if mode == "engine" else _pool(job.encoder.replicas)
+    return Placement(backend, "cpu", engines, encoders, mode_reason="it takes no GPU from the engines")
+
+
+def _on_gpus(job: Job, cluster: Cluster, backend: str, mode: str) -> Placement:
+    ranks, total = job.engine.gpus, cluster.gpus
+    asked = None if job.engine.replicas is None else _pool(job.engine.replicas)
+    needed = ranks * (asked.least if asked else 1)
+    if needed > total:
+        raise ConfigError(
+            f"The engines need {needed} GPUs ({needed // ranks} x {ranks} ranks) and the cluster has {total}: "
+            "lower engine.replicas or the parallelism."
+        )
+    encoders = replace(_pool(job.encoder.replicas), gpus=job.encoder.gpu_memory or 1, memory=job.encoder.gpu_memory)
+    encoder_cards = job.encoder.cards(encoders.least)
+    fits_apart = needed + encoder_cards <= total
+    spare = total % ranks >= encoder_cards or total >= _ENGINES_PER_ENCODER * ranks
+
+    def engines(cards: int) -> Pool:
+        fill = Pool(1 if cluster.can_grow else cards // ranks, cards // ranks)
+        pool = replace(asked, most=min(asked.most, fill.most)) if asked else fill
+        return replace(pool, gpus=ranks, memory=job.engine.memory_share or _OWN_ENGINE_MEMORY)
+
+    spans = ranks > cluster.node_gpus
+    if mode == "engine" or (mode == "auto" and total > 1 and not (fits_apart and (asked or spare))):
+        return Placement(backend, "gpu", engines(total), None, "", "the engines need every GPU", spans)
+    if fits_apart and (asked or spare or ranks > 1):
+        reason = "the cluster has a GPU for the encoder"
+        return Placement(backend, "gpu", engines(total - encoder_cards), encoders, "", reason, spans)
+    if ranks > 1:
+        raise ConfigError(
+            f"The engines and encoders need {needed} + {encoder_cards} GPUs and the cluster has {total}: "
+            "set encoder.mode: engine, or lower the replicas or the parallelism."
+        )
+    return Placement(
+        backend, "gpu", *_share_cards(job, cluster, engines(total), encoders), "", "it shares the engine's GPU"
+    )
+
+
+def _engines_on_gpu(job: Job, cluster: Cluster, placement: Placement, weights: int) -> int:
+    """One process cannot schedule a small model's requests as fast as a large GPU answers them."""
+    sized_by_hand = not _CACHE_ARGUMENTS.isdisjoint(job.engine.arguments) or job.engine.gpus > 1
+    if sized_by_hand or not (placement.backend == "vllm" and placement.encoders and cluster.card_bytes and weights):
+        return 1
+    memory = cluster.card_bytes * (placement.engines.memory or 0)
+    fitting = int(memory / max(_CARD_PER_WEIGHTS * weights, _LEAST_ENGINE_BYTES))
+    return max(1, min(MOST_PER_GPU, fitting, cluster.cpus // (_CPUS_PER_ENGINE * cluster.gpus)))
+
+
+def _divided(placement: Placement, count: int) -> Placement:
+    if count == 1:
+        return placement
+    whole = placement.engines
+    gpus, memory = math.floor(1000 * whole.gpus / count) / 1000, (whole.memory or 0) / count
+    return replace(placement, engines=Pool(whole.least * count, whole.most * count, gpus, memory), engines_on_gpu=count)
+
+
+def _share_cards(job: Job, cluster: Cluster, engines: Pool, encoders: Pool) -> tuple[Pool, Pool]:
+    engine_share = job.engine.memory_share or _SHARED_ENGINE_MEMORY
+    if cluster.card_bytes and not job.engine.memory_share:
+        taken = encoders.least * (job.encoder.gpu_memory or _ENCODER_BYTES / cluster.card_bytes)
+        engine_share = max(engine_share, round(_SHARED_MEMORY - taken, 3))
+    encoder_share = job.encoder.gpu_memory or round((1 - engine_share) / encoders.least, 3)
+    if encoder_share <= 0 or round(engine_share + encoder_share * encoders.least, 2) > 1:
+        raise ConfigError(
+            f"An engine ({engine_share:g}) and {encoders.least} encoder(s) ({encoder_share:g} each) do not fit on "
+            "the GPU that they share: lower engine.gpu_memory or encoder.gpu_memory, or set encoder.mode: engine."
+        )
+    # Ray's fractions only place actors: one engine a card, with room for every encoder beside any of them.
+    return (
+        replace(engines, gpus=0.78, memory=engine_share),
+        Pool(encoders.least, encoders.least, round(0.2 / encoders.least, 3), encoder_share),
+    )

@@ -1,0 +1,129 @@
+"""Everything that decides an answer, resolved once on the driver and sent to every task."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import ConfigError
+from pipeline.io.keys import hash_values
+from pipeline.models import open_family
+from pipeline.planning.index_settings import scan_settings
+from pipeline.tasks.prompts import Prompter
+from pipeline.tasks.task import Task
+
+if TYPE_CHECKING:
+    from pipeline.config.job import Job
+    from pipeline.models.base import Family
+    from pipeline.records import Shard
+
+_POSITIONS = {"last": 1, "marker": 8, "all": 512}  # guesses, made before any prompt is read
+_FLOATS_AN_ANSWER = 256
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    job: Job
+    model: Family | None  # None in a job that only dedupes
+    tasks: dict[str, Task]
+
+    @classmethod
+    def resolve(cls, job: Job) -> ResolvedJob:
+        if job.only_dedupes:
+            return cls(replace(job, tasks={}), None, {})
+        if job.model is None:
+            raise ConfigError("The job names no model: pass --model or set model.name.")
+        for name, task in job.tasks.items():
+            Prompter(name, task)
+        family = open_family(job.model)
+        return cls(job, family, {name: Task.resolve(name, job, family) for name in job.tasks})
+
+    @property
+    def family(self) -> Family:
+        if self.model is None:
+            raise ConfigError("The job names no model: pass --model or set model.name.")
+        return self.model
+
+    @property
+    def context_length(self) -> int:
+        """The most that a prompt and its answer may take."""
+        return self.job.engine.max_context or self.family.context_length
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Identity to location."""
+        tasks = self.tasks.values()
+        return {task.adapter: task.config.lora or str(self.family.config.lora) for task in tasks if task.adapter}
+
+    @property
+    def generates(self) -> bool:
+        return any(task.generates for task in self.tasks.values())
+
+    @property
+    def tapped_layers(self) -> frozenset[int]:
+        return frozenset(layer for task in self.tasks.values() if task.tap for layer in task.tap.layers)
+
+    @property
+    def slots(self) -> int:
+        """Requests for each row."""
+        return sum(task.config.n for task in self.tasks.values())
+
+    @property
+    def answer_weight(self) -> int:
+        """How many text answers one row's answers are as large as. It sizes the partitions."""
+        vectors = sum(task.config.embedding for task in self.tasks.values())
+        vectors += sum(len(task.tap.layers) * _POSITIONS[task.tap.at] for task in self.tasks.values() if task.tap)
+        return max(1, self.slots + (vectors and vectors * self.family.hidden_size // _FLOATS_AN_ANSWER))
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What a finished output must share with a run that adds to it."""
+        dedupe = self.job.dedupe
+        settings: dict[str, Any] = {"media": {"background": self.job.media.background}}
+        if dedupe.near or self.model is None:
+            settings["dedupe"] = asdict(dedupe)
+        if self.model:
+            sample = self.model.encode_chat([{"role": "user", "content": [{"type": "text", "text": "?"}]}])
+            settings["model"] = self._tower_settings | {"chat_template": hash_values(sample)}
+            settings["engine"] = self.job.engine.answer_settings
+        return settings | {"tasks": {name: task.settings for name, task in self.tasks.items()}}
+
+    @property
+    def _tower_settings(self) -> dict[str, Any]:
+        family = self.family
+        return {"weights": family.checkpoint.identity, "dtype": family.precision, **family.preprocessing}
+
+    @cached_property
+    def _tower_key(self) -> str:
+        return hash_values(self._tower_settings)
+
+    def embedding_key(self, media_key: str) -> str:
+        return hash_values(self._tower_key, media_key)
+
+    def task_key(self, task: Task) -> str:
+        """The part of a request key that all of a task's rows share."""
+        if task.config.embedding:
+            return hash_values(self._tower_key, "mean embedding")
+        wanted = {
+            "choices": task.config.choices,
+            "schema": task.schema,
+            "thinks_first": task.config.thinking and bool(task.choices or task.schema),
+            "hidden_states": task.tap and asdict(task.tap),
+        }
+        wanted = {name: value for name, value in wanted.items() if value}
+        return hash_values(self._tower_key, self.settings["engine"], task.adapter, wanted)
+
+    @cached_property
+    def _scan_key(self) -> str:
+        return hash_values(scan_settings(self.job))
+
+    @cached_property
+    def _requests_key(self) -> str:
+        return hash_values(self.settings, list(self.tasks), self.model and self.context_length)
+
+    def scan_id(self, shard: Shard, limit: int | None = None) -> str:
+        return hash_values(shard.name, shard.format, shard.version, self._scan_key, limit)
+
+    def requests_id(self, scan_id: str) -> str:
+        return hash_values(scan_id, self._requests_key)

@@ -1,0 +1,140 @@
+"""Where encoders and engines live: in one chain on Ray Data, for a run or for a whole session."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+
+import ray
+
+from pipeline.engines import engine_class
+from pipeline.engines.base import EngineSpec
+from pipeline.engines.memory import weight_bytes
+from pipeline.engines.vllm.settings import why_no_hidden_states
+from pipeline.models.base import Family
+from pipeline.planning.placement import Placement, place
+from pipeline.planning.resolved import ResolvedJob
+from pipeline.records import Shard
+from pipeline.runners import cluster, specs
+from pipeline.runners.chain import Chain
+from pipeline.stages.group import Work
+from pipeline.stages.parcels import Parcel
+from pipeline.state.folder import StateFolder
+
+_sessions: "weakref.WeakSet[SessionRunner]" = weakref.WeakSet()
+
+
+class Runner:
+    """A job's. It lets go of Ray and the models when the run ends."""
+
+    _local = False
+    _chain: Chain | None = None
+
+    def join(self, resolved: ResolvedJob, state: StateFolder, stack: ExitStack) -> None:
+        """Join Ray until the stack closes."""
+        stack.enter_context(cluster.connected())
+        stack.callback(self.unload)
+        cluster.wait_for_worker(resolved.job.run.gpu_wait_seconds)
+        cluster.require_shared({"output.uri": state.root, "output.state": state.answers_root})
+
+    def cpus(self) -> int:
+        return int(ray.cluster_resources().get("CPU", 0))
+
+    def place(self, resolved: ResolvedJob, say: Callable[[str], None]) -> Placement:
+        """Make the `auto` choices, and refuse a job that does not fit the cluster."""
+        family, job = resolved.family, resolved.job
+        self._cluster = cluster.inspect_cluster()
+        lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
+        placement = place(job, self._cluster, family.has_tower, lacks, weight_bytes(family))
+        family.check_parallel(*job.engine.ranks)
+        cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(resolved, placement)))
+        if not (self._chain and self._chain.placement == placement):
+            several = f", {placement.engines_on_gpu} on each" * (placement.engines_on_gpu > 1)
+            say(f"Engine: {placement.backend} on the {placement.device.upper()}{several} ({placement.backend_reason})")
+            say(f"Encoder mode: {placement.mode} ({placement.mode_reason})")
+        return placement
+
+    def start_early(self, resolved: ResolvedJob, state: StateFolder, placement: Placement) -> None:
+        """Let the actors import while the first shards are indexed, unless that would wait for GPUs or add nodes."""
+        if not self._chain and cluster.has_free_gpus(placement):
+            self._start(resolved, state, placement)
+
+    def serves(self, resolved: ResolvedJob, placement: Placement, work: Sequence[tuple[Shard, Work]]) -> bool:
+        """Whether `submit` would leave the loaded engines, and the work that they hold, alone."""
+        if not (chain := self._chain):
+            return True
+        wanted = specs.engine_spec(resolved, placement, [part for _, part in work])
+        fits = chain.spec is None or resolved.job.only_embeds or specs.serves(chain.spec, wanted)
+        has_tower = chain.spec is None or chain.spec.max_media or not wanted.max_media
+        return chain.placement == placement and bool(fits and has_tower)
+
+    def submit(
+        self,
+        resolved: ResolvedJob,
+        state: StateFolder,
+        run: str,
+        placement: Placement,
+        work: Sequence[tuple[Shard, Work]],
+        report: Callable[[Parcel], None],
+        more: bool,
+    ) -> Future[float]:
+        """As Chain.submit. `more` says that further waves follow."""
+        if not self.serves(resolved, placement, work):
+            self.unload()
+        chain = self._chain or self._start(resolved, state, placement)
+        if chain.spec is None:
+            chain.load(
+                self._with_room(resolved, specs.engine_spec(resolved, placement, [part for _, part in work]), more)
+            )
+        return chain.submit(resolved, run, work, report)
+
+    def unload(self) -> None:
+        chain, self._chain = self._chain, None
+        if chain:
+            chain.close()
+
+    def _with_room(self, resolved: ResolvedJob, spec: EngineSpec, more: bool) -> EngineSpec:
+        return specs.for_later_waves(resolved, spec) if more else spec
+
+    def _start(self, resolved: ResolvedJob, state: StateFolder, placement: Placement) -> Chain:
+        for session in list(_sessions):  # a cell that runs twice would wait for the GPUs that its first run holds
+            session.unload()
+        if placement.device == "gpu":
+            cluster.wait_for_gpus(placement, resolved.job.run.gpu_wait_seconds)
+        self._chain = Chain(resolved, state, self._cluster, placement, self._local)
+        return self._chain
+
+
+class SessionRunner(Runner):
+    """It keeps Ray and the models between runs, whose input and state lie in the caller's temporary folder."""
+
+    _local = True
+
+    def __init__(self) -> None:
+        self._ray = ExitStack()
+        _sessions.add(self)
+
+    def join(self, resolved: ResolvedJob, state: StateFolder, stack: ExitStack) -> None:
+        if not ray.is_initialized():  # whoever started it may have stopped it since
+            self.close()
+            self._ray.enter_context(cluster.connected())
+        if self._chain and not self._chain.running:
+            self.unload()
+        cluster.wait_for_worker(resolved.job.run.gpu_wait_seconds)
+
+    def place(self, resolved: ResolvedJob, say: Callable[[str], None]) -> Placement:
+        if self._chain and self._chain.placement.encoders and resolved.job.only_embeds:
+            return self._chain.placement
+        return super().place(resolved, say)
+
+    def close(self) -> None:
+        self.unload()
+        self._ray.close()
+
+    def _with_room(self, resolved: ResolvedJob, spec: EngineSpec, more: bool) -> EngineSpec:
+        return specs.for_later_tasks(resolved, spec)
+
+
+def _check_engine(family: Family, spec: EngineSpec) -> None:
+    engine_class(spec.backend).check(family, spec)

@@ -11,8 +11,8 @@ from functools import cache
 from jinja2 import Environment, nodes
 
 from pipeline.config.job import Job
+from pipeline.config.names import find_column
 from pipeline.records import Shard
-from pipeline.sources import find_column
 from pipeline.sources.base import READ_FAULTS
 from pipeline.sources.discovery import source_of
 from pipeline.sources.roles import is_prompt, media_rank

@@ -8,7 +8,7 @@ import re
 import pyarrow as pa
 from jinja2.defaults import DEFAULT_NAMESPACE
 
-from pipeline.sources import find_column
+from pipeline.config.names import find_column
 from pipeline.tasks.task import Task
 
 PROMPT_RULES = 1  # stored with each table of requests; 0.1.0 stored none

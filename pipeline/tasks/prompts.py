@@ -12,11 +12,11 @@ from typing import Any
 import pyarrow as pa
 from jinja2 import TemplateSyntaxError
 
+from pipeline.config.names import find_column
 from pipeline.config.task import TaskConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.io.schemas import USER_PREFIX
 from pipeline.records import Message
-from pipeline.sources import find_column
 from pipeline.tasks.labels import labelled_values
 from pipeline.tasks.sandbox import BoundedTemplate, OverLimitError
 

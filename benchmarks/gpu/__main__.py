@@ -94,6 +94,8 @@ def measure(flags: argparse.Namespace, keep: Path) -> Iterator[Line]:
     }
     for side in flags.sides:
         for part in [{name: count} for name, count in rows.items()] if side == "mmpipe" else [rows]:
+            if side == "mmpipe":
+                inputs.copy_pictures(keep / "pictures", max(part.values()), keep / "input")
             for line in apart("-".join([side, *part]), SIDES[side], replace(trial, rows=part, started=time.time())):
                 yield {"side": side} | line | conditions
 

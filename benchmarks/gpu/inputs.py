@@ -83,6 +83,20 @@ def write_pictures(folder: Path, count: int) -> None:
             unfinished.rename(shard)
 
 
+def copy_pictures(folder: Path, count: int, target: Path) -> None:
+    """Exactly this many, because a job with a limit would run as one wave."""
+    import pyarrow.parquet as pq
+
+    shutil.rmtree(target, ignore_errors=True)
+    target.mkdir()
+    for shard in _shards(folder, count):
+        if count < SHARD_ROWS:
+            pq.write_table(pq.read_table(shard).slice(0, count), target / shard.name)
+        else:
+            (target / shard.name).hardlink_to(shard)
+        count -= SHARD_ROWS
+
+
 def read_pictures(folder: Path, count: int) -> list[bytes]:
     import pyarrow.parquet as pq
 

@@ -10,6 +10,7 @@ import pipeline
 from benchmarks.gpu.rates import steady
 from benchmarks.gpu.trial import Line, Trial, info_of
 
+_MOST_QUEUED = 6144  # requests at one engine, however little their embeddings take
 _REPORTED = (
     "engine",
     "encoder_mode",
@@ -42,7 +43,7 @@ def run(trial: Trial) -> Iterator[Line]:
             f"{len(answers)} answers are stored for {asked} requests; {summary.rows_failed} rows failed."
         )
     times = answers["time"].to_numpy()
-    queued = _queued_pictures(trial) * len(workload.questions)
+    queued = summary.engine_loads * min(_queued_pictures(trial) * len(workload.questions), _MOST_QUEUED)
     yield {
         "workload": workload.name,
         **steady(times, workload, queued, queued),
@@ -58,7 +59,7 @@ def run(trial: Trial) -> Iterator[Line]:
 
 
 def _queued_pictures(trial: Trial) -> int:
-    """Those whose embeddings fill the engines' queues: the tower runs ahead by these, and ends early by as many."""
+    """Those whose embeddings fill an engine's queue: the tower runs ahead by these, and ends early by as many."""
     rows = [trial.family.layout(info_of(file)).rows for file in trial.pictures(256)]
     each = 2 * trial.family.hidden_size * sum(rows) // len(rows)
-    return (trial.resolved.engine.queue_mib << 20) * max(1, trial.gpus // trial.resolved.engine.gpus) // each
+    return (trial.resolved.engine.queue_mib << 20) // each

@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,9 +57,8 @@ class Trial:
         return {
             "job": {"engine": {"args": self.engine_args}, "tasks": workload.tasks},
             "model": self.model,
-            "input": self.keep / "pictures",
+            "input": self.keep / "input",
             "output": self.keep / "output",
-            "limit": self.rows.get(workload.name),
             "set": dict(map(parse_setting, self.overrides)),
         }
 
@@ -98,16 +97,13 @@ class Trial:
         media = len(self.family.layout(_LARGEST).token_ids)
         text = max(sum(len(self.chat(text)) for text in load.questions) + load.tokens for load in WORKLOADS.values())
         config = EngineConfig(args=self.engine_args | self.peer_args)
-        return EngineSpec(config, "vllm", self.device, False, media + text, max_media=1, max_media_tokens=media)
+        # Without primers a hybrid model's prefix cache finds next to nothing in these prompts, and only slows them.
+        return EngineSpec(config, "vllm", self.device, False, media + text, 1, media, shares_prefixes=False)
 
     @cached_property
     def stock_arguments(self) -> dict[str, Any]:
         """All that mmpipe would set for stock vLLM, its tuning included. The memory share stays vLLM's own."""
         arguments = settings.engine_arguments(self.family, self.spec)
-        if "prefix_match_unit" in arguments and any(len(workload.questions) == 1 for workload in self.workloads):
-            # A hybrid model's cache slows a lone question, and mmpipe turns it off for one.
-            uncached = EngineConfig(args={"enable_prefix_caching": False} | self.spec.config.args)
-            arguments = settings.engine_arguments(self.family, replace(self.spec, config=uncached))
         if self.gpus:
             arguments.setdefault("max_num_batched_tokens", _STEP_TOKENS)
         if "gpu_memory_utilization" not in self.spec.config.arguments:

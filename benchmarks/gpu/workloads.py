@@ -32,7 +32,7 @@ WORKLOADS = {
 
 # Pictures that leave an H100 some 15 s of steady work, by the language model's width.
 _ROWS = {
-    1024: {"choice": 12_000, "five": 6500, "caption": 6500},
+    1024: {"choice": 20_000, "five": 11_000, "caption": 16_000},
     4096: {"choice": 2500, "five": 2000, "caption": 3000},
     5120: {"choice": 1400, "five": 1200, "caption": 1400},
 }

@@ -28,7 +28,7 @@ def compare(folder, family, module="pipeline", **options):
 
 @pytest.mark.parametrize("family", ["inkling", "kimi_vl", "llama4", "qwen3_5"])
 def test_with_a_router_the_sound_rows_agree_and_a_faulty_one_does_not(folder, family):
-    options = {"moe": True} if family == "qwen3_5" else {}
+    options = {"qwen3_5": {"moe": True}, "inkling": {"real_ids": True}}.get(family, {})
     status, (*sound, faulty) = compare(folder, family, "tests.gpu.with_a_fault", **options)
     assert all(row["agrees"] for row in sound), sound
     assert (status, faulty["agrees"]) == (1, False) and faulty["token"] is not None, faulty

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 HASH_BYTES = 32
-HASH_BYTES = HASH_BYTES + 4 * 4 * 3
+LOOK_BYTES = HASH_BYTES + 4 * 4 * 3
 BANDS = 16
 
 _SIDE = 64

@@ -154,4 +154,4 @@ def _spread(pictures: pa.Table) -> pa.Table:
 
 
 def _looks(table: pa.Table) -> np.ndarray:
-    return np.frombuffer(b"".join(table["look"].to_pylist()), np.uint8).reshape(-1, perceptual.HASH_BYTES)
+    return np.frombuffer(b"".join(table["look"].to_pylist()), np.uint8).reshape(-1, perceptual.LOOK_BYTES)

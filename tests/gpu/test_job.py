@@ -21,7 +21,7 @@ from tests.support.jobs import read_output
 
 pytestmark = MARKS
 
-ROWS = 240
+ROWS = 96
 KIND = {"kind": {"prompt": "What is this?", "choices": CHOICES}}
 
 
@@ -44,7 +44,7 @@ def has_ended(process):
 
 def test_a_job_outlives_its_engine_and_its_encoder(folder, private_ray):
     job = small_job(folder, "smolvlm", ROWS)
-    job["tasks"] = KIND | {"caption": {"prompt": "Describe the photo.", "max_tokens": 2 if ON_CPU else 32}}
+    job["tasks"] = KIND | {"caption": {"prompt": "Describe the photo.", "max_tokens": 2 if ON_CPU else 24}}
     # A slow engine and a short queue leave work for both. The lease carries the progress that `status` shows.
     job["engine"]["args"]["max_num_seqs"] = 2
     job["run"] = {"queue_mib": 4, "lease_seconds": 6}

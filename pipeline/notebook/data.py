@@ -15,8 +15,8 @@ from PIL import Image
 from pipeline.errors import ConfigError
 from pipeline.io import storage, tables
 from pipeline.notebook.result import Result
+from pipeline.sources.labels import note_labels
 from pipeline.sources.roles import HEAD_ROWS, Roles, gather_evidence
-from pipeline.tasks.labels import note_labels
 
 _BATCH_ROWS = 64
 _SHARD_BYTES, _SHARD_ROWS = 64 << 20, 10_000

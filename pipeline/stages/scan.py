@@ -21,11 +21,11 @@ from pipeline.records import MediaInfo, Shard
 from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
 from pipeline.sources.conversations import Request
+from pipeline.sources.labels import with_agreed_labels
 from pipeline.sources.passthrough import Passthrough
 from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
 from pipeline.sources.text import printable
-from pipeline.tasks.labels import with_agreed_labels
 
 T = TypeVar("T")
 

@@ -1,9 +1,10 @@
 """The `engine` section of a job."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from pipeline.config.fields import setting
 from pipeline.errors import ConfigError
 
 BACKENDS = {
@@ -62,17 +63,28 @@ _CHANGE_ANSWERS = frozenset(
 
 @dataclass(frozen=True)
 class EngineConfig:
-    backend: str = "auto"  # auto, vllm, transformers, or "module:Class" for an Engine of your own
-    replicas: int | tuple[int, int] | None = None  # a count or an autoscaling range; unset fills the GPUs
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
-    gpu_memory: float | None = None  # share of each card
-    per_gpu: int | None = None  # engines that share each GPU; unset follows the sizes of the model and the card
-    fp8: bool = False  # quantise the language model as it loads
-    context_length: int | None = None  # unset is what the plan needs
-    queue_mib: int = 1024  # embeddings that one engine may hold
-    request_timeout: float = 1800.0  # seconds
-    args: dict[str, Any] = field(default_factory=dict)
+    backend: str = setting("auto", "nothing")
+    """What runs the language model: `auto`, `vllm`, `transformers`, or `module:Class` for an engine of your own."""
+    replicas: int | tuple[int, int] | None = setting(None, "nothing")
+    """How many engines to run, or `[min, max]` to autoscale, where the default is as many as fill the GPUs."""
+    tensor_parallel: int = setting(1, "nothing")
+    """How many GPUs each layer of the model is split across."""
+    pipeline_parallel: int = setting(1, "nothing")
+    """How many groups of GPUs the model's layers are divided among."""
+    gpu_memory: float | None = setting(None, "nothing")
+    """The share of each GPU's memory that an engine may use, which is chosen for you when it is not set."""
+    per_gpu: int | None = setting(None, "nothing")
+    """How many engines share each GPU, where the default follows from the sizes of the model and the GPU."""
+    fp8: bool = setting(False, "answers")
+    """Quantise the language model to 8-bit floating point as it loads."""
+    context_length: int | None = setting(None, "index")
+    """The most tokens that a prompt and its answer may take together, where the default is what the job needs."""
+    queue_mib: int = setting(1024, "nothing")
+    """How many MiB of embeddings one engine may hold for the requests that it has accepted."""
+    request_timeout: float = setting(1800.0, "nothing")
+    """How many seconds one request may take before it fails."""
+    args: dict[str, Any] = setting(dict, "answers")  # noqa: RUF009
+    """Arguments for the engine itself, of which only those such as `quantization` invalidate answers."""
 
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS) and not re.fullmatch(r"[\w.]+:\w+", self.backend):
@@ -102,17 +114,17 @@ class EngineConfig:
 
     def _check_arguments(self) -> None:
         arguments = self.arguments
-        for name, setting in _RESERVED.items():
+        for name, key in _RESERVED.items():
             if name in arguments:
-                raise ConfigError(f"engine.args.{name} is not allowed: set {setting} instead.")
+                raise ConfigError(f"engine.args.{name} is not allowed: set {key} instead.")
         for name in (*_SHORT_NAMES.values(), "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
             value = arguments.get(name, 1)
             if type(value) is not int or value < 1:
                 raise ConfigError(f"engine.args.{name} must be a whole number above 0, not {value!r}.")
-        for name, setting, default in _SYNONYMS:
-            own = getattr(self, setting)
+        for name, key, default in _SYNONYMS:
+            own = getattr(self, key)
             if own != default and arguments.get(name, own) != own:
-                raise ConfigError(f"engine.{setting} is {own} but engine.args.{name} is {arguments[name]}: keep one.")
+                raise ConfigError(f"engine.{key} is {own} but engine.args.{name} is {arguments[name]}: keep one.")
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.config.fields import REQUIRED, setting
 from pipeline.config.filters import Filter
 from pipeline.errors import ConfigError
 
@@ -14,25 +15,44 @@ Format = Literal[
 
 @dataclass(frozen=True)
 class InputConfig:
-    uri: str  # a file, a folder, a pattern, or a .txt file that lists files
-    format: Format | None = None
-    media: tuple[str, ...] | None = None  # the columns that hold media; detected when unset
-    id: str | None = None  # the column that names a row in messages
-    limit: int | None = None  # take only the first rows
-    sample: float | None = None  # the fraction of rows to take
-    seed: int = 0
-    filter: str | None = None
-    exclude: tuple[str, ...] = ()  # patterns over paths under the input's root
-    encoding: str | None = None  # of text files that have no byte-order mark and are not UTF-8
-    base: str | None = None  # where rows' relative paths start, in place of their shard's folder
-    allow_paths: tuple[str, ...] = ()  # folders besides the input's root that rows may point into
-    allow_hosts: tuple[str, ...] = ()  # private hosts or networks that rows may point at
-    http_timeout: float = 30.0  # seconds for one attempt at one URL
-    http_per_host: int = 8  # connections from one worker
-    max_line_bytes: int = 128 << 20
-    max_depth: int = 32  # of nested JSON
-    rows: str | None = None  # the dotted path to a JSON file's rows, or "." for its top; detected when unset
-    media_optional: bool = False  # ask a row whose media cells are empty, even if it holds no prompt of its own
+    uri: str = setting(REQUIRED, "output")
+    """The input to read: a file, a folder, a pattern, or a .txt file that lists files."""
+    format: Format | None = setting(None, "index", always=True)  # noqa: RUF009
+    """The input's format, which is detected from the files when it is not set."""
+    media: tuple[str, ...] | None = setting(None, "index", always=True)
+    """The columns that hold images or audio, which are detected when this is not set."""
+    id: str | None = setting(None, "index", always=True)
+    """The column whose value names a row in messages."""
+    limit: int | None = setting(None, "output")
+    """Take only this many rows from the start of the input."""
+    sample: float | None = setting(None, "index", "output", always=True)
+    """Take only this fraction of the rows, chosen at random but the same in every run."""
+    seed: int = setting(0, "index", always=True)
+    """The seed that decides which rows `sample` takes."""
+    filter: str | None = setting(None, "index", "output", always=True)
+    """Take only the rows that meet this condition, such as `width >= 512 and lang in ['en', 'de']`."""
+    exclude: tuple[str, ...] = setting((), "nothing")
+    """Leave out the files whose paths under the input's root match any of these patterns."""
+    encoding: str | None = setting(None, "index", always=True)
+    """The encoding of text files that are not UTF-8 and have no byte-order mark, such as `cp1252`."""
+    base: str | None = setting(None, "index", always=True)
+    """The folder where the relative paths in rows start, in place of the folder of the file that holds the row."""
+    allow_paths: tuple[str, ...] = setting((), "index", always=True)
+    """The folders outside the input's root that paths in rows may point into."""
+    allow_hosts: tuple[str, ...] = setting((), "index", always=True)
+    """The private hosts or networks that URLs in rows may point at."""
+    http_timeout: float = setting(30.0, "nothing")
+    """How many seconds one attempt to download one URL may take."""
+    http_per_host: int = setting(8, "nothing")
+    """How many connections each worker may open to one host."""
+    max_line_bytes: int = setting(128 << 20, "index", always=True)
+    """The most bytes that one line, CSV row, JSON element or sidecar file may hold."""
+    max_depth: int = setting(32, "index", always=True)
+    """How many levels deep JSON may be nested."""
+    rows: str | None = setting(None, "index")
+    """The dotted path to the rows in a JSON file, or `.` for its top level, which is detected when it is not set."""
+    media_optional: bool = setting(False, "index")
+    """Send a row to the model even if its media cells are empty and it holds no prompt of its own."""
 
     def __post_init__(self) -> None:
         for name in ("limit", "http_timeout", "http_per_host", "max_line_bytes", "max_depth"):
@@ -50,9 +70,12 @@ class InputConfig:
 
 @dataclass(frozen=True)
 class DedupeConfig:
-    by: Literal["pixels", "bytes"] = "pixels"
-    near: Literal["mark", "reuse"] | None = None  # what to do with pictures that only look alike
-    near_distance: int = 20  # how many of the perceptual hash's 256 bits may differ
+    by: Literal["pixels", "bytes"] = setting("pixels", "index", "answers", always=True)
+    """Whether copies are found by their decoded `pixels`, or by their files' `bytes`, which is faster."""
+    near: Literal["mark", "reuse"] | None = setting(None, "index", "output", always=True)
+    """Also find pictures that only look alike, and `mark` them in the output or `reuse` one's answers for the rest."""
+    near_distance: int = setting(20, "output", always=True)
+    """How many of the 256 bits of their perceptual hashes may differ between two pictures that look alike."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.near_distance <= 64:

@@ -1,9 +1,10 @@
-"""A job: every setting, as frozen records. docs/configuration.md is the reference."""
+"""A job: every setting, as frozen records."""
 
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from pipeline.config.engine import EngineConfig
+from pipeline.config.fields import REQUIRED, setting
 from pipeline.config.input import DedupeConfig, InputConfig
 from pipeline.config.media import MediaConfig
 from pipeline.config.model import ModelConfig
@@ -16,10 +17,14 @@ MARK_COLUMNS = ("representative", "copies")
 
 @dataclass(frozen=True)
 class OutputConfig:
-    uri: str
-    state: str | None = None  # where answers are kept, to share them between jobs
-    keep_media: bool = False
-    max_removed: float = 0.5  # the share of the output's rows that one run may remove
+    uri: str = setting(REQUIRED, "nothing")
+    """The folder to write Parquet files to, which must be empty or hold an earlier run's output."""
+    state: str | None = setting(None, "nothing")
+    """The folder that keeps the answers in place of `OUTPUT/_state`, so that jobs which name it share them."""
+    keep_media: bool = setting(False, "index", always=True)
+    """Copy the bytes of each row's images and audio into the output."""
+    max_removed: float = setting(0.5, "nothing")
+    """The share of the output's rows that one run may remove because they have left the input."""
 
     def __post_init__(self) -> None:
         require(0 <= self.max_removed <= 1, "output.max_removed is a share of the rows, from 0 to 1.")
@@ -27,11 +32,16 @@ class OutputConfig:
 
 @dataclass(frozen=True)
 class EncoderConfig:
-    mode: Literal["auto", "pool", "engine"] = "auto"
-    replicas: int | tuple[int, int] = 1
-    gpu_memory: float | None = None  # share of a card
-    batch_tokens: int | None = None  # patches in one tower batch
-    cache_mib: int = 128
+    mode: Literal["auto", "pool", "engine"] = setting("auto", "nothing")
+    """Whether the vision encoder runs in a `pool` of workers of its own or inside each `engine`."""
+    replicas: int | tuple[int, int] = setting(1, "nothing")
+    """How many encoders to run, or `[min, max]` to autoscale."""
+    gpu_memory: float | None = setting(None, "nothing")
+    """Each encoder's share of a GPU, where the default is a whole GPU or what an engine on the same GPU leaves."""
+    batch_tokens: int | None = setting(None, "nothing")
+    """The most image patches that an encoder takes in one batch, where the default depends on the model."""
+    cache_mib: int = setting(128, "nothing")
+    """How many MiB of embeddings each encoder keeps, for rows that share some but not all of their images."""
 
     def __post_init__(self) -> None:
         low, high = self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
@@ -50,15 +60,24 @@ class EncoderConfig:
 
 @dataclass(frozen=True)
 class RunConfig:
-    update: bool = False  # redo an output whose settings differ
-    retry_failed: bool = False
-    watch_media: bool = True  # notice when a file that a row points at is replaced
-    max_error_rate: float = 1.0
-    wave_shards: int | None = None  # in the first wave; later ones grow. Unset follows the CPUs
-    partition_rows: int = 250_000  # requests in one shuffle partition
-    queue_mib: int | None = None  # data between stages
-    lease_seconds: float = 60.0
-    gpu_wait_seconds: float = 1800.0
+    update: bool = setting(False, "nothing")
+    """Redo an output that was made with other settings, where the run would otherwise be refused."""
+    retry_failed: bool = setting(False, "nothing")
+    """Try every failed row again, and not only those whose failure was temporary."""
+    watch_media: bool = setting(True, "nothing")
+    """Notice when a file that a row points at has been replaced, and answer that row again."""
+    max_error_rate: float = setting(1.0, "nothing")
+    """Stop the run once this share of its rows or requests has failed, after at least 100 of them."""
+    wave_shards: int | None = setting(None, "nothing")
+    """How many shards (parts of the input) the first round of work takes, by default one a CPU and at least 16."""
+    partition_rows: int = setting(250_000, "nothing")
+    """How many requests go into one partition when they are shuffled to find repeats."""
+    queue_mib: int | None = setting(None, "nothing")
+    """How many MiB of data may wait between stages, where the default grows with the engines and encoders."""
+    lease_seconds: float = setting(60.0, "nothing")
+    """How many seconds the output stays locked after a run on another machine has died."""
+    gpu_wait_seconds: float = setting(1800.0, "nothing")
+    """How many seconds to wait for GPUs that are busy or have yet to start."""
 
     def __post_init__(self) -> None:
         require(0 <= self.max_error_rate <= 1, "run.max_error_rate must be from 0 to 1.")
@@ -70,14 +89,23 @@ class RunConfig:
 @dataclass(frozen=True)
 class Job:
     input: InputConfig
+    """Which rows to read, and how."""
     output: OutputConfig | None = None
+    """Where the results go."""
     model: ModelConfig | None = None
+    """The model, and the size of the images that it sees."""
     media: MediaConfig = field(default_factory=MediaConfig)
+    """How images and audio are decoded, and the limits on their size."""
     dedupe: DedupeConfig = field(default_factory=DedupeConfig)
+    """How copies of a picture are found."""
     encoder: EncoderConfig = field(default_factory=EncoderConfig)
+    """The workers that run the model's vision or audio encoder."""
     engine: EngineConfig = field(default_factory=EngineConfig)
+    """The workers that run the language model."""
     run: RunConfig = field(default_factory=RunConfig)
+    """How a run treats earlier results and failures, and how it divides its work."""
     tasks: dict[str, TaskConfig] = field(default_factory=lambda: {DEFAULT_TASK: TaskConfig()})
+    """What to ask of each row, where each task's name becomes a column of the output."""
 
     def __post_init__(self) -> None:
         require(bool(self.tasks) or self.only_dedupes, "tasks is empty: name at least one task, or pass --prompt.")
@@ -107,17 +135,3 @@ class Job:
     def own_folders(self) -> list[str]:
         """Where the job writes, which is never part of its input."""
         return [uri for uri in (self.output.uri, self.output.state) if uri] if self.output else []
-
-
-def changed_settings(value: Any) -> Any:
-    """A job or a part of it as plain values, without the settings that are at their defaults."""
-    if isinstance(value, dict):
-        return {key: changed_settings(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(changed_settings, value))
-    if not is_dataclass(value):
-        return value
-    defaults = {
-        own.name: own.default if own.default_factory is MISSING else own.default_factory() for own in fields(value)
-    }
-    return {name: changed_settings(item) for name, item in vars(value).items() if item != defaults[name]}

@@ -1,67 +1,47 @@
-"""The JSON Schema of a job file, for editors: python -m pipeline.config.jobschema > conf/job.schema.json
+"""The JSON Schema of a job file, for editors: python -m pipeline.config.jobschema > conf/job.schema.json"""
 
-It holds keys, types and defaults. Ranges and the rules between keys are the loader's alone.
-"""
-
-import dataclasses
 import json
-import types
-import typing
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from pipeline.config.job import Job
 
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_NULL = {"type": "null"}
+
+
+class _AsLoaded(GenerateJsonSchema):
+    """Adds what the loader forgives: an empty value for a list or a mapping, and one item for a list of one."""
+
+    def tuple_schema(self, schema: Any) -> dict[str, Any]:
+        own = super().tuple_schema(schema)
+        if "prefixItems" in own:  # draft 7, which most editors read, calls them items
+            return {"items": own.pop("prefixItems")} | own
+        return {"anyOf": [own, own["items"], _NULL]}
+
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        return {"type": ["object", "null"], "additionalProperties": self.generate_inner(schema["values_schema"])}
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        own = self.generate_inner(schema["schema"]) | {"additionalProperties": False}
+        return own if "required" in own else own | {"type": ["object", "null"]}
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        """Writes each section in its place, and not as a reference."""
+        return super().generate_inner({key: value for key, value in schema.items() if key != "ref"})
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value
 
 
 def job_schema() -> dict[str, Any]:
-    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "mmpipe job", **_schema(Job)}
-
-
-def _schema(hint: Any) -> dict[str, Any]:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any or hint is object:
-        return {}
-    if origin in (typing.Union, types.UnionType):
-        return _any_of([_schema(option) for option in arguments])
-    if origin is Literal:
-        return {"enum": list(arguments)}
-    if origin is list or (origin is tuple and arguments[-1] is ...):  # one item, or none, may stand alone
-        return _any_of([{"type": "array", "items": _schema(arguments[0])}, _schema(arguments[0]), {"type": "null"}])
-    if origin is tuple:
-        size = len(arguments)
-        return {"type": "array", "items": list(map(_schema, arguments)), "minItems": size, "maxItems": size}
-    if origin in (dict, Mapping):
-        return {"type": ["object", "null"], "additionalProperties": _schema(arguments[1])}
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return _record(hint)
-    return {"type": _TYPES[hint]}
-
-
-def _any_of(options: list[dict[str, Any]]) -> dict[str, Any]:
-    flat = [inner for option in options for inner in option.get("anyOf", [option])]
-    options = [option for place, option in enumerate(flat) if option not in flat[:place]]
-    if all(list(option) == ["type"] and isinstance(option["type"], str) for option in options):
-        return {"type": [option["type"] for option in options]}
-    return {"anyOf": options}
-
-
-def _record(kind: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    properties, required = {}, []
-    for field in dataclasses.fields(kind):
-        if not field.init:
-            continue
-        properties[field.name] = _schema(hints[field.name])
-        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-            required.append(field.name)
-        elif field.default not in (None, dataclasses.MISSING):
-            properties[field.name]["default"] = (
-                list(field.default) if isinstance(field.default, tuple) else field.default
-            )
-    schema = {"type": "object", "properties": properties, "additionalProperties": False}
-    return schema | ({"required": required} if required else {"type": ["object", "null"]})
+    jobs = TypeAdapter(list[Job], config={"use_attribute_docstrings": True})  # a dataclass itself takes no config
+    schema = jobs.json_schema(schema_generator=_AsLoaded)["items"]
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "mmpipe job", **schema}
 
 
 if __name__ == "__main__":

@@ -2,16 +2,22 @@
 
 from dataclasses import dataclass
 
+from pipeline.config.fields import setting
 from pipeline.errors import ConfigError
 
 
 @dataclass(frozen=True)
 class MediaConfig:
-    background: str = "white"  # what transparent pixels are flattened onto
-    max_pixels: int = 200_000_000  # of an image as stored; model.max_pixels is the size it is reduced to
-    max_bytes: int = 256 << 20  # of one encoded image or clip
-    max_per_row: int = 256
-    max_seconds: float = 3600.0  # of one clip
+    background: str = setting("white", "index", "answers", always=True)
+    """The colour that is put behind transparent pixels, as a name or as `'#808080'`."""
+    max_pixels: int = setting(200_000_000, "index", always=True)
+    """An image with more pixels than this is a failed row, whereas `model.max_pixels` scales images down."""
+    max_bytes: int = setting(256 << 20, "index", always=True)
+    """The most bytes that the file of one image or audio clip may hold."""
+    max_per_row: int = setting(256, "index", always=True)
+    """The most images and audio clips that one row may hold."""
+    max_seconds: float = setting(3600.0, "index", always=True)
+    """The most seconds that one audio clip may last."""
 
     def __post_init__(self) -> None:
         for name in ("max_pixels", "max_bytes", "max_per_row", "max_seconds"):

@@ -1,8 +1,9 @@
 """The `model` section of a job."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from pipeline.config.fields import REQUIRED, setting
 from pipeline.errors import ConfigError
 
 SIZE_SETTINGS = ("min_pixels", "max_pixels", "max_tiles")
@@ -10,15 +11,24 @@ SIZE_SETTINGS = ("min_pixels", "max_pixels", "max_tiles")
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str
-    revision: str | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    lora: str | None = None
-    min_pixels: int | None = None
-    max_pixels: int | None = None
-    max_tiles: int | None = None
-    trust_remote_code: bool = False
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    name: str = setting(REQUIRED, "answers")
+    """The model to run: a Hugging Face id, a local folder, or a folder in a bucket."""
+    revision: str | None = setting(None, "answers")
+    """The branch, tag or commit of a Hugging Face model, which is `main` when it is not set."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting("auto", "answers")
+    """The floating-point type that the model computes in."""
+    lora: str | None = setting(None, "answers")
+    """The LoRA adapter for every task that does not name its own."""
+    min_pixels: int | None = setting(None, "answers")
+    """Smaller images are scaled up to this many pixels, and the default depends on the model."""
+    max_pixels: int | None = setting(None, "answers")
+    """Larger images are scaled down to this many pixels, and the default depends on the model."""
+    max_tiles: int | None = setting(None, "answers")
+    """The most tiles that an image is cut into, for the models that cut images up, where 1 turns tiling off."""
+    trust_remote_code: bool = setting(False, "nothing")
+    """Allow the Python code that comes with the model to run."""
+    chat_template_kwargs: dict[str, Any] = setting(dict, "answers")  # noqa: RUF009
+    """Extra variables for the model's chat template."""
 
     def __post_init__(self) -> None:
         if not self.name.strip():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pipeline.config.fields import REQUIRED, setting
 from pipeline.errors import require
 
 _MAX_CHOICES = 5_000
@@ -12,16 +13,22 @@ _MAX_CHOICES = 5_000
 class Example:
     """One question and its answer, shown to the model before each row."""
 
-    prompt: str
-    answer: str
-    media: tuple[str, ...] = ()  # files, local or in a bucket
+    prompt: str = setting(REQUIRED, "answers")
+    """The example's question, as plain text and not a template."""
+    answer: str = setting(REQUIRED, "answers")
+    """The answer that the model should give to that question."""
+    media: tuple[str, ...] = setting((), "answers", always=True)
+    """The image or audio files that the question is about, which may be local or in a bucket."""
 
 
 @dataclass(frozen=True)
 class HiddenStatesConfig:
-    layers: tuple[int, ...] = (-1,)  # 0 is the embeddings, and -1 the last layer after its norm
-    at: Literal["last", "marker", "all"] = "last"
-    marker: str | None = None
+    layers: tuple[int, ...] = setting((-1,), "answers", always=True)
+    """The layers to read, where 0 is the input embeddings and -1 is the last layer after its norm."""
+    at: Literal["last", "marker", "all"] = setting("last", "answers", always=True)
+    """Whether to read at the prompt's `last` token, at each `marker` token, or at `all` tokens."""
+    marker: str | None = setting(None, "answers", always=True)
+    """The text of the one token to read at, when `at` is `marker`."""
 
     def __post_init__(self) -> None:
         require(bool(self.layers), "A task's hidden_states.layers cannot be empty.")
@@ -35,22 +42,38 @@ class HiddenStatesConfig:
 class TaskConfig:
     """A later setting must default to None, which stored settings and keys leave out."""
 
-    prompt: str | None = None  # unset takes the prompt or conversation in the data
-    system: str | None = None
-    examples: tuple[Example, ...] | None = None
-    thinking: bool | None = None  # unset leaves it to the chat template, if max_tokens is above its default
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-    n: int = 1
-    stop: tuple[str, ...] = ()
-    choices: tuple[str, ...] | None = None
-    schema: dict[str, Any] | None = None
-    hidden_states: HiddenStatesConfig | None = None
-    embedding: bool = False
-    lora: str | None = None
+    prompt: str | None = setting(None, "answers")
+    """What to ask of each row, as a Jinja template over its columns, in place of any prompt that the row holds."""
+    system: str | None = setting(None, "answers")
+    """The system message, as a Jinja template, in place of any that the row holds."""
+    examples: tuple[Example, ...] | None = setting(None, "answers")
+    """Questions and answers that the model is shown before each row."""
+    thinking: bool | None = setting(None, "answers")
+    """Whether the model reasons before it answers, which its chat template decides if `max_tokens` is above 256."""
+    max_tokens: int = setting(256, "answers", always=True)
+    """The most tokens in an answer, which is lowered for a row whose prompt leaves less room in the context."""
+    temperature: float = setting(0.0, "answers", always=True)
+    """How random the sampling is, where 0 always takes the likeliest token."""
+    top_p: float = setting(1.0, "answers", always=True)
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
+    top_k: int = setting(0, "answers", always=True)
+    """Sample only from this many of the likeliest tokens, where 0 means no limit."""
+    seed: int = setting(0, "answers", always=True)
+    """The seed that makes random sampling repeatable."""
+    n: int = setting(1, "answers", always=True)
+    """How many answers to sample for each row, where more than one needs a temperature and gives a list."""
+    stop: tuple[str, ...] = setting((), "answers", always=True)
+    """The answer ends at the first of these strings."""
+    choices: tuple[str, ...] | None = setting(None, "answers")
+    """The labels that the model must choose one of."""
+    schema: dict[str, Any] | None = setting(None, "answers")  # noqa: RUF009
+    """A JSON Schema that the answer must follow, which also gives the output column its type."""
+    hidden_states: HiddenStatesConfig | None = setting(None, "answers")  # noqa: RUF009
+    """Return the language model's hidden states for the prompt, in place of an answer."""
+    embedding: bool = setting(False, "answers", always=True)
+    """Return the vision or audio encoder's mean embedding of the row's media, without running the language model."""
+    lora: str | None = setting(None, "answers")
+    """The LoRA adapter for this task, in place of `model.lora`."""
 
     def __post_init__(self) -> None:
         require(self.max_tokens >= 1, "A task's max_tokens must be 1 or more.")

@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.config.job import Job, changed_settings
+from pipeline.config.fields import changed_settings
+from pipeline.config.job import Job
 from pipeline.errors import ConfigError
 from pipeline.io import storage
 

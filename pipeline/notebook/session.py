@@ -13,7 +13,8 @@ from typing import Any, Self
 
 import yaml
 
-from pipeline.config.job import Job, OutputConfig, changed_settings
+from pipeline.config.fields import changed_settings
+from pipeline.config.job import Job, OutputConfig
 from pipeline.config.jobfile import read_job_file
 from pipeline.config.overrides import Location, job_with_overrides
 from pipeline.driver import flow

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+from pipeline.config.fields import declared
+from pipeline.config.input import InputConfig
 from pipeline.config.job import Job
 from pipeline.errors import ConfigError
 from pipeline.io import storage
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.state.manifest import Manifest
-
-_SELECTION = ("limit", "sample", "filter")
 
 
 def stored_settings(resolved: ResolvedJob) -> dict[str, Any]:
@@ -40,14 +40,15 @@ def refuse_changes(stored: Manifest, new: Manifest) -> None:
     changes = list(_differences(old, settings | {"tasks": tasks}))
     if "dedupe" not in old:  # `by` decides every media key
         changes += _differences(stored.source["dedupe"]["by"], new.source["dedupe"]["by"], "dedupe.by")
-    for name in _SELECTION:
-        before, now = stored.source["input"][name], new.source["input"][name]
-        widened = not now or (name != "filter" and before is not None and now > before)
-        if now != before and not widened:
-            changes.append(f"input.{name} was {before!r} and is now {now!r}")
-    moved = stored.source["input"]["uri"] != new.source["input"]["uri"]
-    if moved and stored.entries.keys().isdisjoint(new.entries):
-        changes.append("input.uri has changed and holds none of the earlier shards")
+    for own in declared(InputConfig, "output"):
+        before, now = stored.source["input"].get(own.name, own.default), new.source["input"][own.name]
+        if now == before:
+            continue
+        if own.name == "uri":
+            if stored.entries.keys().isdisjoint(new.entries):
+                changes.append("input.uri has changed and holds none of the earlier shards")
+        elif now and not (type(before) in (int, float) and now > before):  # a lifted or raised limit only adds rows
+            changes.append(f"input.{own.name} was {before!r} and is now {now!r}")
     if changes:
         raise ConfigError(
             f"The output was made with other settings ({'; '.join(changes)}): "

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from pipeline.config.fields import changed_settings
 from pipeline.errors import ConfigError
 from pipeline.io.keys import hash_values
 from pipeline.models import open_family
-from pipeline.planning.index_settings import scan_settings
 from pipeline.tasks.prompts import Prompter
 from pipeline.tasks.task import Task
 
@@ -20,6 +20,18 @@ if TYPE_CHECKING:
 
 _POSITIONS = {"last": 1, "marker": 8, "all": 512}  # guesses, made before any prompt is read
 _FLOATS_AN_ANSWER = 256
+
+
+def scan_settings(job: Job) -> dict[str, Any]:
+    """The settings that name a stored index. Three of them keep the spelling that 0.1.0 gave them."""
+    others = changed_settings(job.dedupe, "index") | changed_settings(job.output or {}, "index")
+    return {
+        "input": changed_settings(job.input, "index"),
+        "media": changed_settings(job.media, "index") | {"background": list(job.media.background_rgb)},
+        "dedupe": others.pop("by"),
+        "looks": bool(others.pop("near")),
+        "keep_media": False,
+    } | others
 
 
 @dataclass(frozen=True)
@@ -80,9 +92,9 @@ class ResolvedJob:
     def settings(self) -> dict[str, Any]:
         """What a finished output must share with a run that adds to it."""
         dedupe = self.job.dedupe
-        settings: dict[str, Any] = {"media": {"background": self.job.media.background}}
+        settings: dict[str, Any] = {"media": changed_settings(self.job.media, "answers")}
         if dedupe.near or self.model is None:
-            settings["dedupe"] = asdict(dedupe)
+            settings["dedupe"] = changed_settings(dedupe, "answers", "output")
         if self.model:
             sample = self.model.encode_chat([{"role": "user", "content": [{"type": "text", "text": "?"}]}])
             settings["model"] = self._tower_settings | {"chat_template": hash_values(sample)}

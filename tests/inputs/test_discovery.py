@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.errors import ConfigError, ShardError
 from pipeline.io import storage
-from pipeline.planning.index_settings import scan_settings
+from pipeline.planning.resolved import scan_settings
 from pipeline.sources import base, discover, discovery
 from pipeline.stages.scan import rescan_rows, scan_batches, scan_shard
 from tests.inputs.helpers import Read, data_uri, jsonl, key, make_job, parquet, png, write

@@ -7,7 +7,7 @@ import pytest
 
 import pipeline
 from pipeline.config.jobfile import load_job
-from pipeline.planning.index_settings import scan_settings
+from pipeline.planning.resolved import scan_settings
 from pipeline.stages import index, scan
 from tests.released.surface import PARTS, copy_stored_job, facts
 from tests.support.jobs import read_output

@@ -22,7 +22,7 @@ import yaml
 from pipeline.config.job import Job
 from pipeline.errors import ConfigError
 from pipeline.io import storage
-from pipeline.sources.text import detect_encoding
+from pipeline.io.text import encoding_of
 
 _MAX_BYTES = 4 << 20
 _MAX_VALUES = 200_000  # aliases can make a small file hold billions
@@ -83,9 +83,8 @@ def read_job_file(uri: str) -> Any:
         raise ConfigError(f"The job file {name} cannot be read: {error.strerror or error}.") from None
     if len(data) > _MAX_BYTES:
         raise ConfigError(f"{name} is too large for a job file: pass data with --input.")
-    encoding, start = detect_encoding(data)
     try:
-        text = data[start:].decode(encoding).rstrip("\0\x1a")
+        text = data.decode(encoding_of(data)).rstrip("\0\x1a")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"Line {line} of {name} is not UTF-8 text: save the file as UTF-8.") from None

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pipeline.errors import RowError
+from pipeline.io.text import printable
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.formats import suffix_of
-from pipeline.sources.text import printable
 
 # Thumbnails, recycle bins and snapshots of Synology, QNAP, NetApp, Windows, macOS and Linux.
 _SYSTEM_NAMES = frozenset(

@@ -12,7 +12,7 @@ from pipeline.io.keys import hash_bytes, hash_values
 from pipeline.io.schemas import user_columns
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
-from pipeline.sources.loader import noting_versions
+from pipeline.sources.rows.loader import noting_versions
 from pipeline.stages.requests import build_requests
 from pipeline.stages.scan import rescan_rows, scan_shard
 from pipeline.state.folder import StateFolder

@@ -17,15 +17,15 @@ from pipeline.errors import RowError, ShardError
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
 from pipeline.io.schemas import ROWS, USER_PREFIX
+from pipeline.io.text import printable
 from pipeline.records import MediaInfo, Shard
 from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
-from pipeline.sources.conversations import Request
 from pipeline.sources.labels import with_agreed_labels
-from pipeline.sources.passthrough import Passthrough
 from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
-from pipeline.sources.text import printable
+from pipeline.sources.rows.conversations import Request
+from pipeline.sources.rows.passthrough import Passthrough
 
 T = TypeVar("T")
 

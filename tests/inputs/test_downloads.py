@@ -10,7 +10,8 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from pipeline.errors import MmpipeError, ShardError
 from pipeline.io import storage
-from pipeline.sources import discover, listing
+from pipeline.sources import discover
+from pipeline.sources.discovery import files as listing
 from tests.inputs.helpers import Read, jsonl, key, make_job, png
 
 ROWS = jsonl({"prompt": f"row {at:02d}"} for at in range(20)).encode()

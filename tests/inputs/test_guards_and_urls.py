@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from pipeline.sources import web
+from pipeline.sources.rows import web
 from tests.inputs.helpers import Read, jsonl, key, png, tar, write
 
 

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from pipeline.errors import ConfigError
-from pipeline.sources import base, jsonscan
+from pipeline.sources import base
+from pipeline.sources.formats import jsonscan
 from tests.inputs.helpers import Read, jsonl, png, write
 
 ROWS = [{"image": f"{seed}.png", "question": f"Shelf {seed}?"} for seed in range(3)]

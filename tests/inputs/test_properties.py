@@ -15,8 +15,8 @@ from pipeline.config.jobfile import load_job, parse_setting
 from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError, ShardError
 from pipeline.media import identify
-from pipeline.sources import jsonscan
-from pipeline.sources.listing import expand_braces
+from pipeline.sources.formats import jsonscan
+from pipeline.sources.patterns import expand_braces
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, seeded, tar, write
 from tests.inputs.test_audio import clip
 from tests.inputs.test_jobfile import TEXT

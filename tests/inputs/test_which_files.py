@@ -10,7 +10,8 @@ from collections import Counter
 import pytest
 
 from pipeline.errors import ConfigError, MmpipeError
-from pipeline.sources import discover, listing
+from pipeline.sources import discover
+from pipeline.sources.discovery import files as listing
 from pipeline.sources.patterns import expand_braces
 from pipeline.state.folder import StateFolder
 from tests.inputs.helpers import Read, data_uri, jsonl, key, make_job, parquet, png, tar, write

@@ -9,7 +9,7 @@ import pytest
 from pipeline.errors import ShardError
 from pipeline.io import storage
 from pipeline.sources import base, discover
-from pipeline.sources.arrow import ArrowReader
+from pipeline.sources.formats.arrow import ArrowReader
 from tests.inputs.helpers import Read, key, parquet, png, write
 
 FILES = {

@@ -11,11 +11,12 @@ from typing import Any
 from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
+from pipeline.io.text import printable
+from pipeline.sources.discovery.files import look_up
 from pipeline.sources.formats import LAKES
 from pipeline.sources.lakes.files import LiveFile
-from pipeline.sources.listing import Listing, look_up
+from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching
-from pipeline.sources.text import printable
 
 
 @dataclass(frozen=True)

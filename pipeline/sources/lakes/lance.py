@@ -13,7 +13,7 @@ from pipeline.io import storage
 from pipeline.io.keys import hash_values
 from pipeline.sources import base
 from pipeline.sources.base import Record, parent
-from pipeline.sources.columnar import ColumnarReader, cut_groups
+from pipeline.sources.formats.columnar import ColumnarReader, cut_groups
 from pipeline.sources.lakes.files import LiveFile, store_options
 
 _ADDRESS = "_rowaddr"  # the fragment's number, then 32 bits for the row's place in it

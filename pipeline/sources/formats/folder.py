@@ -8,14 +8,14 @@ from pipeline.config.names import find_column
 from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
+from pipeline.io.text import printable
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import Blob, Reader, Record, read_partitions
 from pipeline.sources.filenames import composed, unread_media
+from pipeline.sources.formats.metadata import Metadata, further_files, is_media_column, named_file, read_metadata
+from pipeline.sources.formats.sidecars import add_columns, add_sidecar
 from pipeline.sources.listing import Listing
-from pipeline.sources.metadata import Metadata, further_files, is_media_column, named_file, read_metadata
 from pipeline.sources.prefetch import map_prefetching
-from pipeline.sources.sidecars import add_columns, add_sidecar
-from pipeline.sources.text import printable
 
 SIDECAR_SUFFIXES = ("txt", "caption", "json")
 _ROW_BITS = 24  # a place is the member's index, then its row in the metadata

@@ -5,12 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.sources import cells, conversations
+from pipeline.sources import cells
 from pipeline.sources.base import Damage, Reader
-from pipeline.sources.columnar import ArrowRow
 from pipeline.sources.columns import build_column, holds_bytes, item_type, note_wide_integers
+from pipeline.sources.formats.columnar import ArrowRow
 from pipeline.sources.labels import note_labels
 from pipeline.sources.roles import is_prompt
+from pipeline.sources.rows import conversations
 
 MAX_COLUMNS = 4096
 

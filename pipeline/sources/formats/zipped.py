@@ -11,13 +11,13 @@ from typing import IO
 
 from pipeline.errors import RowError
 from pipeline.io import storage
+from pipeline.io.text import printable
 from pipeline.sources import base
 from pipeline.sources.base import Blob, Damage
 from pipeline.sources.filenames import count_suffixes, is_clutter, is_media
-from pipeline.sources.folder import FolderReader, Member, files_of, list_members
+from pipeline.sources.formats.folder import FolderReader, Member, files_of, list_members
+from pipeline.sources.formats.metadata import Metadata, is_metadata, read_metadata
 from pipeline.sources.listing import Listing
-from pipeline.sources.metadata import Metadata, is_metadata, read_metadata
-from pipeline.sources.text import printable
 
 
 class ZipReader(FolderReader):

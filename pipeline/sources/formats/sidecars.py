@@ -4,9 +4,9 @@ from typing import Any
 
 from pipeline.config.input import InputConfig
 from pipeline.errors import RowError
+from pipeline.io.text import NOT_UNICODE, encoding_of, printable
 from pipeline.sources.base import Blob
-from pipeline.sources.jsonl import parse_json
-from pipeline.sources.text import NOT_UNICODE, detect_encoding, printable
+from pipeline.sources.formats.jsonl import parse_json
 
 TEXT_SUFFIXES = ("txt", "text", "caption", "cls", "prompt", "json")
 
@@ -17,9 +17,8 @@ def add_sidecar(values: dict[str, Any], column: str, blob: Blob, config: InputCo
     if blob.size > config.max_line_bytes:
         raise RowError("too_large", f"{name} is longer than input.max_line_bytes ({config.max_line_bytes:,})")
     data = blob.read()
-    encoding, start = detect_encoding(data, config.encoding)
     try:
-        text = data[start:].decode(encoding)
+        text = data.decode(encoding_of(data, config.encoding))
     except UnicodeDecodeError:
         raise RowError("bad_row", f"{name} {NOT_UNICODE}") from None
     if not name.lower().endswith(".json"):

@@ -11,15 +11,16 @@ from typing import Any
 from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.io import storage
+from pipeline.io.text import printable
 from pipeline.sources import base
 from pipeline.sources.base import Reader
+from pipeline.sources.discovery.files import LIST_SUFFIXES
 from pipeline.sources.filenames import composed, is_media
 from pipeline.sources.formats import LAKES, format_of_contents, format_of_name, reader_class, suffix_of
-from pipeline.sources.listing import LIST_SUFFIXES, Listing
-from pipeline.sources.metadata import Metadata, is_metadata, read_metadata
+from pipeline.sources.formats.metadata import Metadata, is_metadata, read_metadata
+from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.roles import EMBEDDED, Roles
-from pipeline.sources.text import printable
 
 _ASKED = 16  # the first few tables speak for the rest
 _SMALL_BYTES = 4 << 20  # tables among pictures that are no larger than this, all told, are read here

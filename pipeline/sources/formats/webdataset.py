@@ -14,11 +14,11 @@ from typing import Any, BinaryIO, cast
 from pipeline.config.names import natural_order
 from pipeline.errors import RowError
 from pipeline.io import storage
+from pipeline.io.text import decompress, printable
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import READ_FAULTS, Blob, Damage, Reader, Record, is_damage
 from pipeline.sources.filenames import composed, count_suffixes, is_clutter, is_media, unread_media
-from pipeline.sources.sidecars import TEXT_SUFFIXES, add_sidecar
-from pipeline.sources.text import decompress, printable
+from pipeline.sources.formats.sidecars import TEXT_SUFFIXES, add_sidecar
 
 _BLOCK = tarfile.BLOCKSIZE
 _LONGEST_HEADER = 1 << 20

@@ -10,9 +10,10 @@ from pipeline.config.names import plain_name, read_field
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_name
 from pipeline.records import Message
-from pipeline.sources import batches, cells
-from pipeline.sources.jsonl import parse_json
+from pipeline.sources import cells
+from pipeline.sources.formats.jsonl import parse_json
 from pipeline.sources.roles import Group, holds_turns, is_prompt, may_be_request, media_rank
+from pipeline.sources.rows import batches
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
 _TEXT_PARTS = ("text", "input_text", "output_text")

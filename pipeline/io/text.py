@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import re
 from collections.abc import Iterator
@@ -12,13 +13,6 @@ from typing import BinaryIO, cast
 
 from pipeline.io import storage
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 NOT_UNICODE = "is not valid Unicode: save the file as UTF-8, or set input.encoding (such as cp1252)"
@@ -32,16 +26,11 @@ _FILLED = re.compile(f"[^{EMPTY_ROW}]")
 codecs.register_error("mmpipe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
-def detect_encoding(head: bytes, default: str | None = None) -> tuple[str, int]:
-    """The encoding, and the length of the byte-order mark."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding, len(mark)
-    if re.match(rb"([^\0]\0){2}", head):
-        return "utf-16-le", 0
-    if re.match(rb"(\0[^\0]){2}", head):
-        return "utf-16-be", 0
-    return codecs.lookup(default or "utf-8").name, 0
+def encoding_of(head: bytes, stated: str | None = None) -> str:
+    """The codec for text that starts with these bytes. `stated` is for text that is not plainly Unicode."""
+    found = json.detect_encoding(head[:4] if any(head[:4]) else b"")  # NUL padding says nothing
+    stated = codecs.lookup(stated or "utf-8").name
+    return stated if found == "utf-8" or {found, stated} == {"utf-16-le", "utf-16-be"} else found
 
 
 def is_unicode(text: str) -> bool:
@@ -79,13 +68,14 @@ class Lines:
 
     def __init__(self, file: BinaryIO, encoding: str | None, limit: int) -> None:
         stream = decompress(file)
-        self.encoding, self.offset = detect_encoding(cast(io.BufferedReader, stream).peek(4)[:4], encoding)
-        stream.read(self.offset)
+        head = cast(io.BufferedReader, stream).peek(4)
+        encoding = encoding_of(head, encoding)
+        self.offset = 3 if head.startswith(codecs.BOM_UTF8) else 0
+        is_utf8 = encoding == "utf-8" or self.offset > 0
         self.number = 0  # of the last line given out
         self.limit = limit
-        self.splittable = stream is file and self.encoding == "utf-8"  # only then is `offset` true
-        errors = "surrogateescape" if self.encoding == "utf-8" else "mmpipe.mark"
-        self._text = io.TextIOWrapper(stream, self.encoding, errors, newline="")
+        self.splittable = stream is file and is_utf8  # only then is `offset` true
+        self._text = io.TextIOWrapper(stream, encoding, "surrogateescape" if is_utf8 else "mmpipe.mark", newline="")
         self._returned: list[tuple[str | None, int]] = []
         self._last_size = 0
         self._fault: Exception | None = None

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from pipeline.io import storage
 from pipeline.sources.base import Record
-from pipeline.sources.columnar import ColumnarReader, between, cut_groups, with_unique_names
+from pipeline.sources.formats.columnar import ColumnarReader, between, cut_groups, with_unique_names
 
 
 class ArrowReader(ColumnarReader):

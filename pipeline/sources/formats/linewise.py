@@ -8,10 +8,10 @@ from typing import Any
 
 from pipeline.errors import RowError
 from pipeline.io import storage
+from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources import base
 from pipeline.sources.base import Reader, Record
-from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 LIST_COLUMNS = ("path", "label")
 

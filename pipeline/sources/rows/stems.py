@@ -9,8 +9,8 @@ from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import Reader, intact
-from pipeline.sources.loader import Loader, Reference
 from pipeline.sources.roles import HEAD_ROWS, Group, is_stem
+from pipeline.sources.rows.loader import Loader, Reference
 
 
 class Stems:

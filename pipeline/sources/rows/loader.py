@@ -20,7 +20,7 @@ from pipeline.sources import cells
 from pipeline.sources.base import Blob
 
 if TYPE_CHECKING:
-    from pipeline.sources.web import UrlFetcher
+    from pipeline.sources.rows.web import UrlFetcher
 
 Reference = Blob | bytes | str
 
@@ -116,7 +116,7 @@ class Loader:
         return storage.read_head(uri, self._limits.max_bytes + 1, size)
 
     def _fetch(self, url: str) -> bytes:
-        from pipeline.sources.web import UrlFetcher
+        from pipeline.sources.rows.web import UrlFetcher
 
         with self._lock:
             self._fetcher = self._fetcher or UrlFetcher(self._config, self._limits.max_bytes)

@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.errors import ConfigError, RowError
-from pipeline.sources import jsonscan
+from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 from pipeline.sources.base import Damage
-from pipeline.sources.formats import suffix_of
-from pipeline.sources.jsonscan import Scanner
-from pipeline.sources.jsonshape import find_rows
-from pipeline.sources.linewise import LineReader
+from pipeline.sources.formats import jsonscan, suffix_of
+from pipeline.sources.formats.jsonscan import Scanner
+from pipeline.sources.formats.jsonshape import find_rows
+from pipeline.sources.formats.linewise import LineReader
 from pipeline.sources.roles import media_rank
-from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _PREAMBLE = re.compile(rf"(?:[{BLANK}]*(?://|#|```)[^\r\n]*)*[{BLANK}]*")  # comments, or a Markdown fence

@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Iterator
 
+from pipeline.io.text import BLANK, Lines, printable
 from pipeline.sources.base import Damage
-from pipeline.sources.text import BLANK, Lines, printable
 
 CHUNK = 1 << 16
 _GAP = re.compile(f"[{BLANK},`]*")

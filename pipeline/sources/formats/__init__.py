@@ -1,4 +1,4 @@
-"""The table of formats, and how a file's is recognised."""
+"""One file for each input format. This is their table, and how a file's format is recognised."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import re
 from typing import TYPE_CHECKING
 
 from pipeline.io import storage
+from pipeline.io.text import BLANK, decompress, encoding_of
 from pipeline.media.sniff import kind_of_bytes
-from pipeline.sources.text import BLANK, decompress, detect_encoding
 
 if TYPE_CHECKING:
     from pipeline.sources.base import Reader
@@ -23,7 +23,7 @@ FORMATS = {
     "csv": ("delimited", "DelimitedReader", ("csv",)),
     "tsv": ("delimited", "TabReader", ("tsv", "tab")),
     "arrow": ("arrow", "ArrowReader", ("arrow", "arrows", "feather", "ipc")),
-    "lance": ("lakes.lance", "LanceReader", ()),
+    "lance": (".lakes.lance", "LanceReader", ()),
     "zip": ("zipped", "ZipReader", ("zip",)),
     "folder": ("folder", "FolderReader", ()),
     "list": ("linewise", "ListReader", ()),
@@ -34,7 +34,7 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 
 def reader_class(name: str) -> type[Reader]:
     module, reader, _ = FORMATS[name]
-    return getattr(importlib.import_module(f"pipeline.sources.{module}"), reader)
+    return getattr(importlib.import_module(f".{module}", __name__), reader)
 
 
 def suffix_of(name: str) -> str:
@@ -56,6 +56,5 @@ def format_of_contents(uri: str) -> str | None:
         return "webdataset"
     if kind_of_bytes(head):
         return "folder"
-    encoding, start = detect_encoding(head)
-    text = head[start:].decode(encoding, "ignore").lstrip(BLANK)
+    text = head.decode(encoding_of(head), "ignore").lstrip(BLANK)
     return "jsonl" if re.match(r'\{\s*"|\[\s*\{', text) else None

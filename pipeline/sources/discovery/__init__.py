@@ -1,4 +1,4 @@
-"""From files to shards: split the huge and bundle the tiny."""
+"""Find an input's files and make shards of them, by splitting the huge and bundling the tiny."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,15 +9,16 @@ from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
+from pipeline.io.text import printable
 from pipeline.records import Shard
-from pipeline.sources import base, folder
-from pipeline.sources.choice import Chooser
+from pipeline.sources import base
+from pipeline.sources.discovery.choice import Chooser
+from pipeline.sources.discovery.files import list_input
 from pipeline.sources.filenames import count_suffixes
-from pipeline.sources.formats import reader_class
+from pipeline.sources.formats import folder, reader_class
 from pipeline.sources.lakes.find import keep_live_files
-from pipeline.sources.listing import Listing, list_input
+from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching
-from pipeline.sources.text import printable
 
 BUNDLE_FILES = 1000
 MANY_FILES = 200  # above this, tiny tables are bundled

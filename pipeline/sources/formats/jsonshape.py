@@ -9,7 +9,7 @@ from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError
 from pipeline.sources import cells, roles
 from pipeline.sources.base import Damage
-from pipeline.sources.jsonscan import Scanner
+from pipeline.sources.formats.jsonscan import Scanner
 
 Path = tuple[str, ...]
 

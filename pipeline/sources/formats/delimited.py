@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import RowError
+from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources import cells
 from pipeline.sources.base import READ_FAULTS, Damage, is_damage
-from pipeline.sources.linewise import LIST_COLUMNS, LineReader, split_listed
+from pipeline.sources.formats.linewise import LIST_COLUMNS, LineReader, split_listed
 from pipeline.sources.roles import is_familiar, media_rank
-from pipeline.sources.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
 
 _DELIMITERS = ",\t;|"
 _QUOTED = re.compile(r'"[^"]*"')

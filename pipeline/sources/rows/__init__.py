@@ -13,17 +13,17 @@ from pipeline.config.names import column_of, find_column, read_field
 from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
+from pipeline.io.text import printable
 from pipeline.records import MediaInfo, Shard
 from pipeline.sources import cells
 from pipeline.sources.base import Reader, Record
-from pipeline.sources.conversations import Request, read_request
 from pipeline.sources.discovery import source_of
 from pipeline.sources.formats import reader_class
-from pipeline.sources.loader import Loader, Reference, name_of
 from pipeline.sources.roles import Columns, Roles, is_stem
-from pipeline.sources.stems import Stems
-from pipeline.sources.text import printable
-from pipeline.sources.unread import Unread, refuse_pixels
+from pipeline.sources.rows.conversations import Request, read_request
+from pipeline.sources.rows.loader import Loader, Reference, name_of
+from pipeline.sources.rows.stems import Stems
+from pipeline.sources.rows.unread import Unread, refuse_pixels
 
 PART_BITS = 40  # in a bundle of tables, a place is the file's index and then the place within it
 _REMEMBERED = 1 << 16

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -96,6 +96,22 @@ class Request:
     prompt_tokens: int  # with media laid out
     max_tokens: int
     shared: tuple[int, ...] = ()  # the lengths of the prefixes of `tokens` that other requests have too
+
+
+class Answer(TypedDict, total=False):
+    """What is stored for one request: a row of schemas.ANSWERS."""
+
+    key: str
+    text: str | None
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    probabilities: list[float]
+    reasoning: str
+    vectors: list[np.ndarray]  # each [hidden] float32
+    error: dict[str, Any]  # as RowError.as_record
+    run: str
+    time: float
 
 
 @dataclass(frozen=True)

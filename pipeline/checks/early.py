@@ -14,8 +14,7 @@ from pipeline.io import storage
 from pipeline.models import family_at_hand
 from pipeline.planning.placement import Cluster, place
 from pipeline.planning.resolved import ResolvedJob
-from pipeline.tasks.schema import normalise_schema
-from pipeline.tasks.task import Task
+from pipeline.tasks.kinds import kind_of, resolve_tasks
 
 _PLENTY = 1 << 30
 _ANY_CLUSTER = Cluster(_PLENTY, _PLENTY, _PLENTY, can_grow=False, vllm="gpu")
@@ -24,8 +23,7 @@ _ANY_CLUSTER = Cluster(_PLENTY, _PLENTY, _PLENTY, can_grow=False, vllm="gpu")
 def rehearse(job: Job, say: Callable[[str], None]) -> ResolvedJob | None:
     """Raises ConfigError as a run would. Returns the resolved job if the model is at hand; its keys are not a run's."""
     for name, task in job.tasks.items():
-        if task.schema is not None:
-            normalise_schema(task.schema, f"tasks.{name}.schema")
+        kind_of(vars(task)).check(name, task)
     if job.model is None:
         return None
     family = family_at_hand(replace(job.model, lora=_on_disk(job.model.lora)))
@@ -38,7 +36,7 @@ def rehearse(job: Job, say: Callable[[str], None]) -> ResolvedJob | None:
     job = replace(job, tasks={name: replace(task, lora=_on_disk(task.lora)) for name, task in job.tasks.items()})
     if not (family.states_context or job.engine.max_context):
         job = replace(job, engine=replace(job.engine, context_length=_PLENTY))
-    return ResolvedJob(job, family, {name: Task.resolve(name, job, family) for name in job.tasks})
+    return ResolvedJob(job, family, resolve_tasks(job, family))
 
 
 def _on_disk(location: str | None) -> str | None:

@@ -20,6 +20,7 @@ from pipeline.records import MediaInfo, Message, Shard
 from pipeline.sources import discover
 from pipeline.stages.requests import build_requests
 from pipeline.stages.scan import fetch_media, scan_batches
+from pipeline.tasks.kinds import kind_of
 from pipeline.tasks.prompts import Prompter, text_of
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ def _say(message: str) -> None:
 class _Previewer:
     def __init__(self, job: Job, decoded: bool) -> None:
         self._job, self._decoded = job, decoded
-        self._prompters = [Prompter(name, task) for name, task in job.tasks.items() if not task.embedding]
+        self._prompters = [Prompter(name, task) for name, task in job.tasks.items() if kind_of(vars(task)).has_prompt]
         self._resolved = rehearse(job, _say)
         self._columns: dict[str, None] = {}
         self._any_read = self._has_prompts = False

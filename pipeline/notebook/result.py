@@ -15,7 +15,8 @@ from pipeline.notebook.origins import Origins
 from pipeline.report.status import Snapshot
 from pipeline.report.thumbnails import RowMedia, make_thumbnails
 from pipeline.stages import output
-from pipeline.tasks.columns import as_text, is_feature
+from pipeline.tasks.columns import as_text
+from pipeline.tasks.kinds import kind_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,7 +105,7 @@ def _render(snapshot: Snapshot, summary: Summary) -> str:
 
 
 def _readable(snapshot: Snapshot, rows: pa.Table) -> pa.Table:
-    return rows.drop_columns([name for name, task in snapshot.tasks.items() if is_feature(task)])
+    return rows.drop_columns([name for name, task in snapshot.tasks.items() if not kind_of(task).generates])
 
 
 def _answer(row: dict[str, Any], task: str) -> str:

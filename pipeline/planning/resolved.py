@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from pipeline.config.fields import changed_settings
 from pipeline.errors import ConfigError
 from pipeline.io.keys import hash_values
 from pipeline.models import open_family
+from pipeline.tasks.kinds import resolve_tasks
 from pipeline.tasks.prompts import Prompter
 from pipeline.tasks.task import Task
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from pipeline.models.base import Family
     from pipeline.records import Shard
 
-_POSITIONS = {"last": 1, "marker": 8, "all": 512}  # guesses, made before any prompt is read
 _FLOATS_AN_ANSWER = 256
 
 
@@ -49,7 +49,7 @@ class ResolvedJob:
         for name, task in job.tasks.items():
             Prompter(name, task)
         family = open_family(job.model)
-        return cls(job, family, {name: Task.resolve(name, job, family) for name in job.tasks})
+        return cls(job, family, resolve_tasks(job, family))
 
     @property
     def family(self) -> Family:
@@ -74,7 +74,7 @@ class ResolvedJob:
 
     @property
     def tapped_layers(self) -> frozenset[int]:
-        return frozenset(layer for task in self.tasks.values() if task.tap for layer in task.tap.layers)
+        return frozenset(layer for task in self.tasks.values() for layer in task.hidden_layers)
 
     @property
     def slots(self) -> int:
@@ -84,8 +84,7 @@ class ResolvedJob:
     @property
     def answer_weight(self) -> int:
         """How many text answers one row's answers are as large as. It sizes the partitions."""
-        vectors = sum(task.config.embedding for task in self.tasks.values())
-        vectors += sum(len(task.tap.layers) * _POSITIONS[task.tap.at] for task in self.tasks.values() if task.tap)
+        vectors = sum(task.vectors for task in self.tasks.values())
         return max(1, self.slots + (vectors and vectors * self.family.hidden_size // _FLOATS_AN_ANSWER))
 
     @cached_property
@@ -115,16 +114,7 @@ class ResolvedJob:
 
     def task_key(self, task: Task) -> str:
         """The part of a request key that all of a task's rows share."""
-        if task.config.embedding:
-            return hash_values(self._tower_key, "mean embedding")
-        wanted = {
-            "choices": task.config.choices,
-            "schema": task.schema,
-            "thinks_first": task.config.thinking and bool(task.choices or task.schema),
-            "hidden_states": task.tap and asdict(task.tap),
-        }
-        wanted = {name: value for name, value in wanted.items() if value}
-        return hash_values(self._tower_key, self.settings["engine"], task.adapter, wanted)
+        return task.key(self._tower_key, self.settings["engine"])
 
     @cached_property
     def _scan_key(self) -> str:

@@ -10,7 +10,8 @@ from pipeline.errors import ConfigError
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
 from pipeline.report.status import Snapshot
-from pipeline.tasks.columns import is_feature, samples
+from pipeline.tasks.columns import samples
+from pipeline.tasks.kinds import kind_of
 
 _IN_MEMORY_BYTES = 128 << 20
 
@@ -19,7 +20,7 @@ def export_batch(uri: str, file: str, task: str | None = None) -> dict[str, Any]
     """Write a line for each settled row, in input order, and return the counts."""
     snapshot = Snapshot(uri)
     task, target = _choose_task(snapshot, task), storage.absolute(file)
-    if is_feature(snapshot.tasks[task]) or samples(snapshot.tasks[task]) > 1:
+    if not kind_of(snapshot.tasks[task]).generates or samples(snapshot.tasks[task]) > 1:
         raise ConfigError(f"Task {task!r} has no single text answer for each request, so it cannot be exported.")
     if "custom_id" not in snapshot.columns.names:
         raise ConfigError("The job's input was not OpenAI batch requests: its rows have no custom_id.")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.tasks.columns import is_feature, samples
+from pipeline.tasks.kinds import kind_of
 
 MAX_LABELS = 20  # bars in one chart
 _MAX_BINS = 24
@@ -24,16 +24,15 @@ class TaskFigures:
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         self.name = name
         self.prompt: str | None = settings.get("prompt")
-        self.has_choices = bool(settings.get("choices"))
-        self.is_feature = is_feature(settings)
+        kind = kind_of(settings)
+        labels = kind.labels(settings)
+        self.has_choices, self.generates = bool(labels), kind.generates
         self.answered = 0
         self.failed = 0
         self.cut_short = 0
         self._lengths: Counter[int] = Counter()  # answers by their tokens
         # None once free text has shown too many different answers to be labels.
-        self._labels: Counter[str] | None = Counter(dict.fromkeys(settings.get("choices") or (), 0))
-        if self.is_feature or settings.get("schema") or samples(settings) > 1:
-            self._labels = None
+        self._labels: Counter[str] | None = None if labels is None else Counter(dict.fromkeys(labels, 0))
 
     def add(self, rows: pa.Table) -> None:
         good = pc.is_null(pc.struct_field(rows[f"{self.name}_info"], "error"))
@@ -67,7 +66,7 @@ class TaskFigures:
     @property
     def lengths(self) -> list[Bar]:
         """Bins of equal width, from the shortest answer to the longest."""
-        if self.has_choices or self.is_feature or not self._lengths:
+        if self.has_choices or not self.generates or not self._lengths:
             return []
         low, high = min(self._lengths), max(self._lengths)
         widths = (step * 10**power for power in range(10) for step in (1, 2, 5))

@@ -45,7 +45,7 @@ def gather_figures(snapshot: Snapshot) -> Figures:
     tasks = [TaskFigures(name, settings) for name, settings in snapshot.tasks.items()]
     sampler = Sampler(snapshot)
     examples: dict[str, list[dict[str, Any]]] = {}
-    readable = [task.name for task in tasks if not task.is_feature]
+    readable = [task.name for task in tasks if task.generates]
     columns = [*FAILURE_COLUMNS, *readable, *(f"{name}_info" for name in snapshot.tasks)]
     for settled in snapshot.settled(snapshot.shards, columns):
         _add_examples(examples, status.count(settled.rows))

@@ -7,7 +7,6 @@ from pipeline.engines.base import EngineSpec
 from pipeline.planning.placement import Placement
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.stages.group import Work
-from pipeline.tasks.answering import engine_calls
 
 _UNKNOWN_MEDIA_TOKENS = 16384  # for a model whose layouts only vLLM knows
 _CONTEXT, _MEDIA = 8192, 8  # room for later prompts, so that few of them load the engine again
@@ -31,7 +30,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
         gpu_memory=placement.engines.memory or EngineSpec.gpu_memory,
         spans_nodes=placement.spans_nodes,
         adapters=resolved.adapters,
-        guided=any(task.schema for task in resolved.tasks.values()),
+        guided=any(task.guided for task in resolved.tasks.values()),
         generates=resolved.generates,
         tapped_layers=resolved.tapped_layers,
         shares_prefixes=_shares_prefixes(resolved, work),
@@ -40,7 +39,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
 
 
 def _shares_prefixes(resolved: ResolvedJob, work: Sequence[Work]) -> bool:
-    if any(engine_calls(task) > 1 for task in resolved.tasks.values()) or not resolved.family.has_tower:
+    if any(task.engine_calls > 1 for task in resolved.tasks.values()) or not resolved.family.has_tower:
         return True
     return sum(part.shared_tokens for part in work) >= _WORTH_SHARING * sum(part.prompt_tokens for part in work)
 

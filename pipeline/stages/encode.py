@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.engines.startup import usable_cores
 from pipeline.errors import RowError
-from pipeline.tasks.answering import pool
+from pipeline.tasks.features import pool
 
 if TYPE_CHECKING:
     from collections.abc import Iterable

@@ -20,7 +20,7 @@ from pipeline.errors import EngineDeadError, MmpipeError, RowError
 from pipeline.io.schemas import ANSWERS
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
-from pipeline.records import MediaInput, Prompt, Request
+from pipeline.records import Answer, MediaInput, Prompt, Request
 from pipeline.stages.parcels import Item, Parcel
 from pipeline.tasks.answering import answer
 
@@ -56,7 +56,7 @@ class Generator:
         self._alone = asyncio.Lock()
         self._flushing = asyncio.Lock()
         self._parcels: set[asyncio.Task[Any]] = set()
-        self._unstored: list[dict[str, Any]] = []
+        self._unstored: list[Answer] = []
         self._answered = self._stopping = False
         self._busy = 0.0  # seconds at full capacity that no parcel has reported yet
         self._loop = asyncio.new_event_loop()
@@ -148,9 +148,7 @@ class Generator:
         else:
             parcel.counts["prompt_tokens_computed"], self._reported_tokens = computed - self._reported_tokens, computed
 
-    async def _answer_item(
-        self, item: Item, ask: Callable[..., Awaitable[dict[str, Any]]], counts: Counter[str]
-    ) -> None:
+    async def _answer_item(self, item: Item, ask: Callable[..., Awaitable[Answer]], counts: Counter[str]) -> None:
         media = tuple(
             MediaInput(self._resolved.embedding_key(info.key), info, data, self._engine.spec.embedded)
             for info, data in zip(item.infos, item.media, strict=False)
@@ -173,7 +171,7 @@ class Generator:
         if not self._engine.spec.embedded:  # the tower is inside the engine, which is handed each one once
             counts["media_encoded"] += len({part.key for part in media})
 
-    async def _ask_together(self, primers: Primers, request: Request, media: tuple[MediaInput, ...]) -> dict[str, Any]:
+    async def _ask_together(self, primers: Primers, request: Request, media: tuple[MediaInput, ...]) -> Answer:
         # A request holds its slot while it waits for a primer, so that it follows at once.
         async with self._slots:
             started = time.perf_counter()
@@ -190,7 +188,7 @@ class Generator:
             with suppress(RowError):  # the request itself will meet it, if it lies in the prefix
                 await asyncio.shield(primers[name])
 
-    async def _ask_alone(self, request: Request, media: tuple[MediaInput, ...]) -> dict[str, Any]:
+    async def _ask_alone(self, request: Request, media: tuple[MediaInput, ...]) -> Answer:
         """With the engine to itself, so that a death is this request's doing."""
         async with self._alone:
             for _ in range(self._capacity):
@@ -217,9 +215,7 @@ class Generator:
         message = f"The engine died {_DEATHS} times while it ran this request alone."
         return RowError("engine_killed", message, transient=without_answers > 1)
 
-    async def _ask(
-        self, request: Request, media: tuple[MediaInput, ...], primers: Primers | None = None
-    ) -> dict[str, Any]:
+    async def _ask(self, request: Request, media: tuple[MediaInput, ...], primers: Primers | None = None) -> Answer:
         seconds, task = self._resolved.job.engine.request_timeout, self._resolved.tasks[request.task]
         try:
             async with asyncio.timeout(seconds):

@@ -8,7 +8,6 @@ from os.path import commonprefix
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MATCH_UNIT, SLOT, MediaInfo, Request
-from pipeline.tasks.answering import engine_calls
 
 # Computing a prefix apart takes a request, and each reuse a copy of its state. Below these it does not pay.
 _LEAST_LENGTH, _LEAST_SAVED = 32, 128
@@ -24,7 +23,7 @@ def find_sharing(resolved: ResolvedJob, asked: Sequence[tuple[Request, Sequence[
     """Each request comes with its media. Only prefixes that pay are reported."""
     spelling = _Spelling(resolved.family)
     spelled = [spelling.spell(resolved.tasks[request.task].adapter, request.tokens, media) for request, media in asked]
-    calls_of = {name: engine_calls(task) for name, task in resolved.tasks.items()}
+    calls_of = {name: task.engine_calls for name, task in resolved.tasks.items()}
     calls = [calls_of[request.task] for request, _ in asked]
     tokens = sum(count * request.prompt_tokens for count, (request, _) in zip(calls, asked, strict=True))
     sharing = Sharing([() for _ in asked], tokens)

@@ -51,8 +51,6 @@ class _TaskRequests:
         self._resolved = resolved
         self._context = resolved.context_length
         self._task_key = resolved.task_key(task)
-        if stops := task.undeclared_stops:
-            self._task_key = hash_values(self._task_key, stops)
         self._prompter = task.prompter()
         self._examples = [vars(info) for info in task.example_media]
         self._tokenise = lru_cache(1024)(self._tokenise_json)
@@ -77,13 +75,13 @@ class _TaskRequests:
 
     def _request(self, row: dict[str, Any], columns: dict[str, Any], sample: int) -> dict[str, Any]:
         media = self._examples + row["media"]
-        request = self._embedding(media) if self._task.config.embedding else self._prompt(row, columns, sample, media)
+        request = self._prompt(row, columns, sample, media) if self._task.has_prompt else self._media_alone(media)
         media_set = hash_bytes("".join(item["key"] for item in media).encode())
         key = hash_bytes(f"{request['question']}{media_set}".encode())
         request.update(key=key, media_set=media_set if media else key, media=media if self._examples else None)
         return request
 
-    def _embedding(self, media: list[dict[str, Any]]) -> dict[str, Any]:
+    def _media_alone(self, media: list[dict[str, Any]]) -> dict[str, Any]:
         if not media:
             raise RowError("no_media", f"The row holds no media for task {self._task.name!r} to embed.")
         for item in media:
@@ -98,10 +96,10 @@ class _TaskRequests:
         task = self._task
         messages = self._prompter.conversation(columns, (item["kind"] for item in row["media"]), row["messages"])
         least = task.answer_room
-        if task.tap or (task.choices and not task.config.thinking):
-            sampling = Sampling(least)
-        else:
+        if task.uses_sampling:
             sampling = row_sampling(task.config, row["sampling"], row["row_id"], sample)
+        else:
+            sampling = Sampling(least)
         tokens, tokens_key = self._tokenise(json.dumps(messages), task.family_for(sampling.max_tokens))
         media_tokens = sum(self._media_tokens(item["kind"], item["width"], item["height"]) for item in media)
         length = len(tokens) - len(media) + media_tokens

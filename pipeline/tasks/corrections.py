@@ -17,12 +17,12 @@ PROMPT_RULES = 1  # stored with each table of requests; 0.1.0 stored none
 def may_be_misworded(task: Task, columns: pa.Schema) -> bool:
     """Whether 0.1.0 could have written any of this task's prompts differently, for rows with these columns."""
     config = task.config
-    if config.embedding:
+    if not task.has_prompt:
         return False
     stops_thinking = task.unthinking and (
         config.prompt is None or task.family_for(config.max_tokens) is task.unthinking
     )
-    has_turns = config.prompt is None or config.system is not None or config.examples or task.choices or task.schema
+    has_turns = config.prompt is None or config.system is not None or config.examples or task.constrained
     if stops_thinking or task.undeclared_stops or task.overlap or (has_turns and task.family.chat.tells_roles_apart):
         return True
     variables = task.prompter().variables

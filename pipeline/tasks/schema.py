@@ -1,13 +1,21 @@
-"""A task's JSON Schema: which ones a Parquet column can hold, and whether an answer fits."""
+"""A task that is answered in JSON: which schemas a Parquet column can hold, and whether an answer fits."""
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from pipeline.config.job import Job
+from pipeline.config.task import TaskConfig
+from pipeline.engines.base import Engine
 from pipeline.errors import ConfigError, RowError
+from pipeline.models.base import Family
+from pipeline.records import Answer, Prompt, Request
+from pipeline.tasks.answering import ConstrainedTask, generate, sampling_of
+from pipeline.tasks.task import Settings
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
@@ -17,6 +25,50 @@ _MAX_NODES = 10_000
 _MAX_DEPTH = 48  # objects and arrays inside one another; Parquet readers refuse 50 lists
 # With free white space a small model can pad an answer until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class SchemaTask(ConstrainedTask):
+    guided = True
+
+    def __init__(self, name: str, job: Job, family: Family) -> None:
+        super().__init__(name, job, family)
+        self.schema = normalise_schema(self.config.schema or {}, f"tasks.{name}.schema")
+        self.lead = self.answering_family.answer_lead  # what the chat puts between the prompt or thought and the JSON
+        self.answer_room = len(self.lead) + 1
+
+    @staticmethod
+    def check(name: str, config: TaskConfig) -> None:
+        normalise_schema(config.schema or {}, f"tasks.{name}.schema")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"schema": self.schema}
+
+    def key_settings(self) -> dict[str, Any]:
+        return super().key_settings() | {"schema": self.schema}
+
+    async def fill(self, answer: Answer, engine: Engine, prompt: Prompt, request: Request) -> None:
+        sampling = sampling_of(request)
+        if self.thinks_first:
+            prompt, sampling = await self.think(answer, engine, prompt, sampling)
+        prompt = replace(prompt, token_ids=prompt.token_ids + self.lead)
+        sampling = replace(sampling, schema=self.schema, max_tokens=max(1, sampling.max_tokens - len(self.lead)))
+        completion = await generate(answer, engine, prompt, sampling)
+        answer["text"] = completion.text
+        try:
+            check_answer(self.schema, completion.text)
+        except RowError:
+            if completion.finish_reason != "length":
+                raise
+            raise RowError("invalid_answer", "The answer's JSON was cut short: raise the task's max_tokens.") from None
+
+    @staticmethod
+    def column(settings: Settings, answers: pa.Table) -> pa.Array:
+        return typed_values(settings["schema"], ConstrainedTask.column(settings, answers).to_pylist())
+
+    @staticmethod
+    def info_fields(settings: Settings, answers: pa.Table) -> dict[str, pa.Array]:
+        return {"text": answers["text"].cast(pa.string())}
 
 
 def normalise_schema(schema: dict[str, Any], setting: str) -> str:

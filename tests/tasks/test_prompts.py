@@ -143,7 +143,7 @@ def test_choices_and_schemas_follow_the_tokens_of_an_empty_thought(tmp_path, mod
     tasks = {"unset": {"prompt": "Cats?"} | task, "off": {"prompt": "Cats?", "thinking": False} | task}
     resolved, requests = requests_of(tmp_path, models["thinker"], tasks)
     unset, off = (
-        [*request["tokens"], *(own.choices[0] if own.choices else own.lead)]
+        [*request["tokens"], *(own.choices[0] if "choices" in task else own.lead)]
         for request, own in zip(requests, resolved.tasks.values(), strict=True)
     )
     assert unset == off

@@ -1,0 +1,26 @@
+"""The kinds of task. A new one is a subclass of Task in a file of its own, and a row here."""
+
+from pipeline.config.job import Job
+from pipeline.models.base import Family
+from pipeline.tasks.choices import ChoicesTask
+from pipeline.tasks.features import EmbeddingTask, HiddenStatesTask
+from pipeline.tasks.schema import SchemaTask
+from pipeline.tasks.task import Settings, Task
+from pipeline.tasks.text import TextTask
+
+# By the setting that selects each. A task with none of these answers in free text.
+_KINDS: dict[str, type[Task]] = {
+    "choices": ChoicesTask,
+    "schema": SchemaTask,
+    "hidden_states": HiddenStatesTask,
+    "embedding": EmbeddingTask,
+}
+
+
+def kind_of(settings: Settings) -> type[Task]:
+    """For a task's stored settings, or the fields of its TaskConfig."""
+    return next((kind for name, kind in _KINDS.items() if settings.get(name) not in (None, False)), TextTask)
+
+
+def resolve_tasks(job: Job, family: Family) -> dict[str, Task]:
+    return {name: kind_of(vars(config))(name, job, family) for name, config in job.tasks.items()}

@@ -61,15 +61,21 @@ _CHANGE_ANSWERS = frozenset(
 )
 
 
+def check_replicas(replicas: int | tuple[int, int] | None, section: str) -> None:
+    low, high = replicas if isinstance(replicas, tuple) else (1, replicas)
+    if high is not None and not 1 <= low <= high:
+        raise ConfigError(f"{section}.replicas must be 1 or more, or a rising [min, max] pair.")
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     backend: str = setting("auto", "nothing")
     """What runs the language model: `auto`, `vllm`, `transformers`, or `module:Class` for an engine of your own."""
     replicas: int | tuple[int, int] | None = setting(None, "nothing")
     """How many engines to run, or `[min, max]` to autoscale, where the default is as many as fill the GPUs."""
-    tensor_parallel: int = setting(1, "nothing")
+    tensor_parallel: int = setting(1, "nothing", ge=1)
     """How many GPUs each layer of the model is split across."""
-    pipeline_parallel: int = setting(1, "nothing")
+    pipeline_parallel: int = setting(1, "nothing", ge=1)
     """How many groups of GPUs the model's layers are divided among."""
     gpu_memory: float | None = setting(None, "nothing")
     """The share of each GPU's memory that an engine may use, which is chosen for you when it is not set."""
@@ -77,11 +83,11 @@ class EngineConfig:
     """How many engines share each GPU, where the default follows from the sizes of the model and the GPU."""
     fp8: bool = setting(False, "answers")
     """Quantise the language model to 8-bit floating point as it loads."""
-    context_length: int | None = setting(None, "index")
+    context_length: int | None = setting(None, "index", ge=1)
     """The most tokens that a prompt and its answer may take together, where the default is what the job needs."""
-    queue_mib: int = setting(1024, "nothing")
+    queue_mib: int = setting(1024, "nothing", ge=1)
     """How many MiB of embeddings one engine may hold for the requests that it has accepted."""
-    request_timeout: float = setting(1800.0, "nothing")
+    request_timeout: float = setting(1800.0, "nothing", gt=0)
     """How many seconds one request may take before it fails."""
     args: dict[str, Any] = setting(dict, "answers")  # noqa: RUF009
     """Arguments for the engine itself, of which only those such as `quantization` invalidate answers."""
@@ -89,19 +95,7 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS) and not re.fullmatch(r"[\w.]+:\w+", self.backend):
             raise ConfigError(f"engine.backend must be auto, vllm, transformers or module:Class, not {self.backend!r}.")
-        if self.replicas is not None:
-            low, high = self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
-            if not 1 <= low <= high:
-                raise ConfigError("engine.replicas must be 1 or more, or a rising [min, max] pair.")
-        for name in (
-            "tensor_parallel",
-            "pipeline_parallel",
-            "context_length",
-            "queue_mib",
-            "request_timeout",
-        ):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise ConfigError(f"engine.{name} must be above 0.")
+        check_replicas(self.replicas, "engine")
         self._check_arguments()
         if self.per_gpu is not None and not 1 <= self.per_gpu <= (MOST_PER_GPU if self.gpus == 1 else 1):
             raise ConfigError(f"engine.per_gpu must be from 1 to {MOST_PER_GPU}, and 1 for an engine of several GPUs.")

@@ -23,7 +23,7 @@ class InputConfig:
     """The columns that hold images or audio, which are detected when this is not set."""
     id: str | None = setting(None, "index", always=True)
     """The column whose value names a row in messages."""
-    limit: int | None = setting(None, "output")
+    limit: int | None = setting(None, "output", ge=1)
     """Take only this many rows from the start of the input."""
     sample: float | None = setting(None, "index", "output", always=True)
     """Take only this fraction of the rows, chosen at random but the same in every run."""
@@ -41,13 +41,13 @@ class InputConfig:
     """The folders outside the input's root that paths in rows may point into."""
     allow_hosts: tuple[str, ...] = setting((), "index", always=True)
     """The private hosts or networks that URLs in rows may point at."""
-    http_timeout: float = setting(30.0, "nothing")
+    http_timeout: float = setting(30.0, "nothing", gt=0)
     """How many seconds one attempt to download one URL may take."""
-    http_per_host: int = setting(8, "nothing")
+    http_per_host: int = setting(8, "nothing", ge=1)
     """How many connections each worker may open to one host."""
-    max_line_bytes: int = setting(128 << 20, "index", always=True)
+    max_line_bytes: int = setting(128 << 20, "index", always=True, ge=1)
     """The most bytes that one line, CSV row, JSON element or sidecar file may hold."""
-    max_depth: int = setting(32, "index", always=True)
+    max_depth: int = setting(32, "index", always=True, ge=1)
     """How many levels deep JSON may be nested."""
     rows: str | None = setting(None, "index")
     """The dotted path to the rows in a JSON file, or `.` for its top level, which is detected when it is not set."""
@@ -55,9 +55,6 @@ class InputConfig:
     """Send a row to the model even if its media cells are empty and it holds no prompt of its own."""
 
     def __post_init__(self) -> None:
-        for name in ("limit", "http_timeout", "http_per_host", "max_line_bytes", "max_depth"):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise ConfigError(f"input.{name} must be above 0.")
         if self.sample is not None and not 0 < self.sample <= 1:
             raise ConfigError("input.sample is a fraction above 0 and at most 1; input.limit takes a count.")
         if self.filter is not None:
@@ -74,9 +71,5 @@ class DedupeConfig:
     """Whether copies are found by their decoded `pixels`, or by their files' `bytes`, which is faster."""
     near: Literal["mark", "reuse"] | None = setting(None, "index", "output", always=True)
     """Also find pictures that only look alike, and `mark` them in the output or `reuse` one's answers for the rest."""
-    near_distance: int = setting(20, "output", always=True)
+    near_distance: int = setting(20, "output", always=True, ge=0, le=64)
     """How many of the 256 bits of their perceptual hashes may differ between two pictures that look alike."""
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.near_distance <= 64:
-            raise ConfigError("dedupe.near_distance must be from 0 to 64.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pipeline.config.engine import EngineConfig
+from pipeline.config.engine import EngineConfig, check_replicas
 from pipeline.config.fields import REQUIRED, setting
 from pipeline.config.input import DedupeConfig, InputConfig
 from pipeline.config.media import MediaConfig
@@ -23,11 +23,8 @@ class OutputConfig:
     """The folder that keeps the answers in place of `OUTPUT/_state`, so that jobs which name it share them."""
     keep_media: bool = setting(False, "index", always=True)
     """Copy the bytes of each row's images and audio into the output."""
-    max_removed: float = setting(0.5, "nothing")
+    max_removed: float = setting(0.5, "nothing", ge=0, le=1)
     """The share of the output's rows that one run may remove because they have left the input."""
-
-    def __post_init__(self) -> None:
-        require(0 <= self.max_removed <= 1, "output.max_removed is a share of the rows, from 0 to 1.")
 
 
 @dataclass(frozen=True)
@@ -36,22 +33,15 @@ class EncoderConfig:
     """Whether the vision encoder runs in a `pool` of workers of its own or inside each `engine`."""
     replicas: int | tuple[int, int] = setting(1, "nothing")
     """How many encoders to run, or `[min, max]` to autoscale."""
-    gpu_memory: float | None = setting(None, "nothing")
+    gpu_memory: float | None = setting(None, "nothing", gt=0, le=1)
     """Each encoder's share of a GPU, where the default is a whole GPU or what an engine on the same GPU leaves."""
-    batch_tokens: int | None = setting(None, "nothing")
+    batch_tokens: int | None = setting(None, "nothing", ge=1)
     """The most image patches that an encoder takes in one batch, where the default depends on the model."""
-    cache_mib: int = setting(128, "nothing")
+    cache_mib: int = setting(128, "nothing", ge=0)
     """How many MiB of embeddings each encoder keeps, for rows that share some but not all of their images."""
 
     def __post_init__(self) -> None:
-        low, high = self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
-        require(1 <= low <= high, "encoder.replicas must be 1 or more, or a rising [min, max] pair.")
-        require(
-            self.gpu_memory is None or 0 < self.gpu_memory <= 1,
-            "encoder.gpu_memory must be above 0 and at most 1.",
-        )
-        require(self.batch_tokens is None or self.batch_tokens > 0, "encoder.batch_tokens must be above 0.")
-        require(self.cache_mib >= 0, "encoder.cache_mib must be 0 or more.")
+        check_replicas(self.replicas, "encoder")
 
     def cards(self, encoders: int) -> int:
         """The GPUs that this many encoders take when no engine shares them."""
@@ -66,24 +56,18 @@ class RunConfig:
     """Try every failed row again, and not only those whose failure was temporary."""
     watch_media: bool = setting(True, "nothing")
     """Notice when a file that a row points at has been replaced, and answer that row again."""
-    max_error_rate: float = setting(1.0, "nothing")
+    max_error_rate: float = setting(1.0, "nothing", ge=0, le=1)
     """Stop the run once this share of its rows or requests has failed, after at least 100 of them."""
-    wave_shards: int | None = setting(None, "nothing")
+    wave_shards: int | None = setting(None, "nothing", ge=1)
     """How many shards (parts of the input) the first round of work takes, by default one a CPU and at least 16."""
-    partition_rows: int = setting(250_000, "nothing")
+    partition_rows: int = setting(250_000, "nothing", ge=1)
     """How many requests go into one partition when they are shuffled to find repeats."""
-    queue_mib: int | None = setting(None, "nothing")
+    queue_mib: int | None = setting(None, "nothing", ge=1)
     """How many MiB of data may wait between stages, where the default grows with the engines and encoders."""
-    lease_seconds: float = setting(60.0, "nothing")
+    lease_seconds: float = setting(60.0, "nothing", gt=0)
     """How many seconds the output stays locked after a run on another machine has died."""
-    gpu_wait_seconds: float = setting(1800.0, "nothing")
+    gpu_wait_seconds: float = setting(1800.0, "nothing", gt=0)
     """How many seconds to wait for GPUs that are busy or have yet to start."""
-
-    def __post_init__(self) -> None:
-        require(0 <= self.max_error_rate <= 1, "run.max_error_rate must be from 0 to 1.")
-        for name in ("wave_shards", "partition_rows", "queue_mib", "lease_seconds", "gpu_wait_seconds"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"run.{name} must be above 0.")
 
 
 @dataclass(frozen=True)

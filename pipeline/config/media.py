@@ -10,19 +10,16 @@ from pipeline.errors import ConfigError
 class MediaConfig:
     background: str = setting("white", "index", "answers", always=True)
     """The colour that is put behind transparent pixels, as a name or as `'#808080'`."""
-    max_pixels: int = setting(200_000_000, "index", always=True)
+    max_pixels: int = setting(200_000_000, "index", always=True, ge=1)
     """An image with more pixels than this is a failed row, whereas `model.max_pixels` scales images down."""
-    max_bytes: int = setting(256 << 20, "index", always=True)
+    max_bytes: int = setting(256 << 20, "index", always=True, ge=1)
     """The most bytes that the file of one image or audio clip may hold."""
-    max_per_row: int = setting(256, "index", always=True)
+    max_per_row: int = setting(256, "index", always=True, ge=1)
     """The most images and audio clips that one row may hold."""
-    max_seconds: float = setting(3600.0, "index", always=True)
+    max_seconds: float = setting(3600.0, "index", always=True, gt=0)
     """The most seconds that one audio clip may last."""
 
     def __post_init__(self) -> None:
-        for name in ("max_pixels", "max_bytes", "max_per_row", "max_seconds"):
-            if getattr(self, name) <= 0:
-                raise ConfigError(f"media.{name} must be above 0.")
         _parse_colour(self.background)
 
     @property

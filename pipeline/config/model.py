@@ -19,11 +19,11 @@ class ModelConfig:
     """The floating-point type that the model computes in."""
     lora: str | None = setting(None, "answers")
     """The LoRA adapter for every task that does not name its own."""
-    min_pixels: int | None = setting(None, "answers")
+    min_pixels: int | None = setting(None, "answers", ge=1)
     """Smaller images are scaled up to this many pixels, and the default depends on the model."""
-    max_pixels: int | None = setting(None, "answers")
+    max_pixels: int | None = setting(None, "answers", ge=1)
     """Larger images are scaled down to this many pixels, and the default depends on the model."""
-    max_tiles: int | None = setting(None, "answers")
+    max_tiles: int | None = setting(None, "answers", ge=1)
     """The most tiles that an image is cut into, for the models that cut images up, where 1 turns tiling off."""
     trust_remote_code: bool = setting(False, "nothing")
     """Allow the Python code that comes with the model to run."""
@@ -33,9 +33,5 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if not self.name.strip():
             raise ConfigError("model.name is empty: give a hub id, a folder or a bucket.")
-        for name in SIZE_SETTINGS:
-            value = getattr(self, name)
-            if value is not None and value < 1:
-                raise ConfigError(f"model.{name} must be 1 or more.")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ConfigError("model.min_pixels cannot be above model.max_pixels.")

@@ -50,17 +50,17 @@ class TaskConfig:
     """Questions and answers that the model is shown before each row."""
     thinking: bool | None = setting(None, "answers")
     """Whether the model reasons before it answers, which its chat template decides if `max_tokens` is above 256."""
-    max_tokens: int = setting(256, "answers", always=True)
+    max_tokens: int = setting(256, "answers", always=True, ge=1)
     """The most tokens in an answer, which is lowered for a row whose prompt leaves less room in the context."""
-    temperature: float = setting(0.0, "answers", always=True)
+    temperature: float = setting(0.0, "answers", always=True, ge=0, le=2)
     """How random the sampling is, where 0 always takes the likeliest token."""
-    top_p: float = setting(1.0, "answers", always=True)
+    top_p: float = setting(1.0, "answers", always=True, gt=0, le=1)
     """Sample only from the likeliest tokens whose probabilities add up to this."""
-    top_k: int = setting(0, "answers", always=True)
+    top_k: int = setting(0, "answers", always=True, ge=0)
     """Sample only from this many of the likeliest tokens, where 0 means no limit."""
     seed: int = setting(0, "answers", always=True)
     """The seed that makes random sampling repeatable."""
-    n: int = setting(1, "answers", always=True)
+    n: int = setting(1, "answers", always=True, ge=1, le=1000)
     """How many answers to sample for each row, where more than one needs a temperature and gives a list."""
     stop: tuple[str, ...] = setting((), "answers", always=True)
     """The answer ends at the first of these strings."""
@@ -76,11 +76,6 @@ class TaskConfig:
     """The LoRA adapter for this task, in place of `model.lora`."""
 
     def __post_init__(self) -> None:
-        require(self.max_tokens >= 1, "A task's max_tokens must be 1 or more.")
-        require(0 <= self.temperature <= 2, "A task's temperature must be from 0 to 2.")  # vLLM's range
-        require(0 < self.top_p <= 1, "A task's top_p must be above 0 and at most 1.")
-        require(self.top_k >= 0, "A task's top_k must be 0 (no limit) or more.")
-        require(1 <= self.n <= 1000, "A task's n must be from 1 to 1000.")
         require(all(self.stop), "A task's stop strings cannot be empty.")
         if self.choices is not None:
             require(
@@ -102,4 +97,7 @@ class TaskConfig:
         require(self.schema is None or not self.stop, "A task with a schema takes no stop strings: they would cut it.")
         if self.embedding:
             for name in ("prompt", "system", "examples", "thinking", "lora"):
-                require(getattr(self, name) is None, f"An embedding task runs only the tower, so it takes no {name}.")
+                require(
+                    getattr(self, name) is None,
+                    f"An embedding task runs only the encoder, so it takes no {name}.",
+                )

@@ -61,8 +61,6 @@ def test_only_arguments_that_change_answers_go_into_keys():
         ({"backend": "vlm"}, "engine.backend must be"),
         ({"replicas": 0}, "engine.replicas"),
         ({"replicas": (3, 2)}, "engine.replicas"),
-        ({"tensor_parallel": 0}, "engine.tensor_parallel must"),
-        ({"request_timeout": float("nan")}, "engine.request_timeout must"),
         ({"gpu_memory": 1.5}, "engine.gpu_memory must"),
         ({"args": {"gpu_memory_utilization": "most"}}, "args.gpu_memory_utilization must"),
         ({"args": {"tp": "2"}}, "tensor_parallel_size must be a whole number"),

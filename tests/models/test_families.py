@@ -103,7 +103,6 @@ def test_a_read_only_or_strided_image_is_prepared_alike(family, name):
         ("qwen3_5", {"max_tiles": 1}, "max_tiles does not apply.*max_pixels"),
         ("qwen3_5", {"max_pixels": 1023}, "at least 1024"),
         ("qwen3_5", {"min_pixels": 9000, "max_pixels": 8000}, "cannot be above"),
-        ("qwen3_5", {"max_pixels": 0}, "1 or more"),
         ("kimi_vl", {"min_pixels": 9999}, "min_pixels does not apply"),
         ("kimi_vl", {"max_pixels": 10**6}, "from 784 to 802816"),
         ("inkling", {"max_pixels": 100}, "at least 1600"),

@@ -10,14 +10,14 @@ from jsonschema import Draft7Validator
 from pipeline.config.job import Job
 from pipeline.config.jobfile import load_job
 from pipeline.config.jobschema import job_schema
-from pipeline.config.task import HiddenStatesConfig
+from pipeline.config.task import HiddenStatesConfig, TaskConfig
 from pipeline.errors import ConfigError
 from tests.ops.support import ROOT
 
 SCHEMA = job_schema()
 VALIDATOR = Draft7Validator(SCHEMA)
 LEAST = {"input": {"uri": "in"}, "output": {"uri": "out"}, "model": {"name": "a/b"}}
-VALUES = [None, True, 1, 0.5, "word", [], ["a", "b"], [1, 2], [1, 2, 3], {}, {"a": {}}]
+VALUES = [None, True, -1, 0, 1, 0.5, 5000, "word", [], ["a", "b"], [1, 2], [1, 2, 3], {}, {"a": {}}]
 
 
 def settings(schema=SCHEMA, path=()):
@@ -50,12 +50,10 @@ def test_the_shipped_jobs_pass_it(path):
 
 
 def test_it_agrees_with_the_loader_on_every_key(monkeypatch):
-    for name in SCHEMA["properties"]:  # ranges are not the schema's concern
-        record = getattr(load_job(LEAST), name)
-        for part in record.values() if isinstance(record, dict) else [record]:
-            monkeypatch.setattr(type(part), "__post_init__", lambda _: None, raising=False)
-    for kind in (Job, HiddenStatesConfig):
-        monkeypatch.setattr(kind, "__post_init__", lambda _: None)
+    job = load_job(LEAST)
+    for kind in (*map(type, vars(job).values()), Job, TaskConfig, HiddenStatesConfig):
+        if hasattr(kind, "__post_init__"):  # the rules between keys are not the schema's concern
+            monkeypatch.setattr(kind, "__post_init__", lambda _: None)
     assert {("tasks", "name", "choices"), ("output", "state")} < dict(settings()).keys()
     disagreements = []
     for path, schema in settings():

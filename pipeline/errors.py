@@ -20,7 +20,7 @@ class OutputBusyError(MmpipeError):
 
 
 class ShardError(MmpipeError):
-    """One shard cannot be read now. The others go on, and the next run tries it again."""
+    """One input file, or part of one, cannot be read now. The others go on, and the next run tries it again."""
 
 
 class EngineDeadError(MmpipeError):
@@ -34,7 +34,7 @@ class RowError(Exception):
         super().__init__(code, message, transient)
         self.code = code
         self.message = message
-        self.transient = transient  # a passing fault, which the next run tries again
+        self.transient = transient  # a temporary failure, which the next run tries again
 
     def __str__(self) -> str:
         return self.message

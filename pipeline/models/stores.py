@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import file_digest
 from pathlib import Path
-from uuid import uuid4
 
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
@@ -121,23 +120,23 @@ class BucketStore(Store):
         path = cache_root() / "models" / self.identity / name
         if path.exists():
             return path
-        draft = cache_root() / "downloads" / self.identity / name
-        for folder in (path.parent, draft.parent):
+        partial = cache_root() / "downloads" / self.identity / name
+        for folder in (path.parent, partial.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{draft}.lock"):
+        with FileLock(f"{partial}.lock"):
             if not path.exists():
-                self._download(name, draft)
-                draft.replace(path)
+                self._download(name, partial)
+                partial.replace(path)
         return path
 
-    def _download(self, name: str, draft: Path) -> None:
+    def _download(self, name: str, partial: Path) -> None:
         uri = storage.join(self.location, name)
-        with storage.open_file(uri) as source, draft.open("wb") as copy:
+        with storage.open_file(uri) as source, partial.open("wb") as copy:
             shutil.copyfileobj(source, copy, _DOWNLOAD_BYTES)
             copy.flush()
             os.fsync(copy.fileno())
         if storage.describe(uri).version != self._versions[name]:
-            draft.unlink()
+            partial.unlink()
             raise MmpipeError(f"{storage.redact(uri)} changed while the job ran: run it again.")
 
 
@@ -167,13 +166,13 @@ def store_at_hand(location: str, revision: str | None, anchor: str, setting: str
         with _refusing(f"{setting} {location!r} is not a folder, nor a hub id"):
             cached = try_to_load_from_cache(location, anchor, revision=revision)
         store = FolderStore(Path(cached).parent, hashed=False) if isinstance(cached, str) else None
-        return store if store and _has_every_shard(store.names) else None  # else more files may be on the hub
+        return store if store and _has_all_weights(store.names) else None  # else more files may be on the hub
     if not (storage.is_local(location) and os.path.exists(storage.absolute(location))):
         return None
     return open_store(location, revision, anchor, setting, hashed=False)
 
 
-def _has_every_shard(names: Sequence[str]) -> bool:
+def _has_all_weights(names: Sequence[str]) -> bool:
     weights = list(filter(is_weights, names))
     numbered = re.search(r"-of-(\d+)\.", weights[0]) if weights else None
     return len(weights) >= (int(numbered[1]) if numbered else 1)
@@ -223,7 +222,4 @@ def _digest(path: Path) -> str:
 
 def _remember(note: Path, text: str) -> None:
     with contextlib.suppress(OSError):  # a read-only cache only costs time
-        note.parent.mkdir(parents=True, exist_ok=True)
-        draft = note.with_suffix(f".{uuid4().hex}")
-        draft.write_text(text)
-        draft.replace(note)
+        storage.write_bytes(str(note), text.encode())

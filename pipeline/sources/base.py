@@ -129,9 +129,16 @@ def parent(uri: str) -> str:
 
 
 def intact(records: Iterable[Record]) -> Generator[Record, None, None]:
-    """Good rows, as far as they can be read. Whoever reads the shard in earnest reports the rest."""
-    try:
+    """Good rows, as far as they can be read. The scan reports the rest."""
+    with until_damage():
         yield from (record for record in records if record.error is None)
+
+
+@contextlib.contextmanager
+def until_damage() -> Generator[None, None, None]:
+    """Damage ends the block quietly. A failure of the storage is still raised."""
+    try:
+        yield
     except READ_FAULTS as error:
         if not is_damage(error):
             raise

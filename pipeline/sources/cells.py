@@ -8,17 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from pybase64 import b64decode
+
 from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.media.sniff import kind_of_bytes
 
-try:
-    from pybase64 import b64decode  # many times faster
-except ImportError:
-    from base64 import b64decode  # type: ignore[assignment]
-
 KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio", "file_uri", "fileUri")
-_LONGEST_PATH = 4096
+LONGEST_PATH = 4096
 _DATA_URI = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _BASE64_HEAD = re.compile(r" ?([A-Za-z0-9+/_-]{24})")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
@@ -69,7 +66,7 @@ def read_printed(text: str) -> Any:
 def is_inline(text: str) -> bool:
     if _DATA_URI.match(text) or _is_base64(text):
         return True
-    return len(text) > _LONGEST_PATH and "://" not in text[:16]
+    return len(text) > LONGEST_PATH and "://" not in text[:16]
 
 
 def is_inline_media(text: str) -> bool:

@@ -76,8 +76,16 @@ def conform_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
             columns.append(column if column.type == field.type else _cast(column, field.type))
         except (pa.ArrowException, OverflowError) as error:
             name = field.name.removeprefix(USER_PREFIX)
-            raise ConfigError(f"Column {name!r} cannot be {field.type} in every shard ({error}).") from None
+            raise ConfigError(f"Column {name!r} cannot be {field.type} in every file ({error}).") from None
     return pa.Table.from_arrays(columns, schema=schema) if columns else table.select([])
+
+
+def with_constants(batch: pa.RecordBatch, constants: Mapping[str, str | None]) -> pa.RecordBatch:
+    """The batch, with a column of text for each name that it lacks."""
+    for name, value in constants.items():
+        if name not in batch.schema.names:
+            batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
+    return batch
 
 
 def item_type(kind: pa.DataType) -> pa.DataType:

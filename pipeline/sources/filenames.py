@@ -2,6 +2,7 @@
 
 import functools
 import posixpath
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from collections.abc import Iterable
 from pipeline.errors import RowError
 from pipeline.io.text import printable
 from pipeline.media.sniff import kind_of_name
-from pipeline.sources.formats import suffix_of
 
 # Thumbnails, recycle bins and snapshots of Synology, QNAP, NetApp, Windows, macOS and Linux.
 _SYSTEM_NAMES = frozenset(
@@ -20,13 +20,20 @@ _SYSTEM_NAMES = frozenset(
         *("__macosx", "network trash folder", "lost+found"),
     }
 )
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+UNREAD_PICTURE = "a picture in a format that is not read"
 _UNREAD = {
     "a video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv 3gp ogv m2ts",
-    "a document": "pdf djvu",
+    "a PDF": "pdf",
+    "a DjVu document": "djvu",
     "a clip in a format that is not read": "m4a aac wma amr",
-    "a picture in a format that is not read": "jxl svg dcm exr",
+    UNREAD_PICTURE: "jxl svg dcm exr",
 }
-_UNREAD_KINDS = {suffix: kind for kind, suffixes in _UNREAD.items() for suffix in suffixes.split()}
+UNREAD_KINDS = {suffix: kind for kind, suffixes in _UNREAD.items() for suffix in suffixes.split()}
+
+
+def suffix_of(name: str) -> str:
+    return _COMPRESSED.sub("", name.lower()).rpartition("/")[2].partition(".")[2].rpartition(".")[2]
 
 
 def is_clutter(path: str) -> bool:
@@ -54,7 +61,7 @@ def is_media(name: str) -> bool:
 
 def unread_media(name: str) -> RowError | None:
     """The error for a file that looks like media, but is of a kind that no model here is given."""
-    kind = _UNREAD_KINDS.get(posixpath.splitext(name)[1][1:].lower())
+    kind = UNREAD_KINDS.get(posixpath.splitext(name)[1][1:].lower())
     return RowError("unsupported_media", f"{printable(name)} is {kind}, which is not supported") if kind else None
 
 

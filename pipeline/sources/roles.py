@@ -12,9 +12,11 @@ from pipeline.config.names import column_of, find_column, plain_name, read_field
 from pipeline.errors import RowError
 from pipeline.media.sniff import kind_of_bytes, kind_of_name
 from pipeline.sources import cells
+from pipeline.sources.filenames import UNREAD_KINDS, UNREAD_PICTURE
 
 # What the first rows show a column to hold, from the weakest sign to the strongest.
-OTHER, FOREIGN, URL, FILE, EMBEDDED, REQUEST = EVIDENCE = ("other", "foreign", "url", "file", "embedded", "request")
+EVIDENCE = ("other", "unsupported", "url", "file", "embedded", "request")
+OTHER, UNSUPPORTED, URL, FILE, EMBEDDED, REQUEST = EVIDENCE
 
 HEAD_ROWS = 32
 MOST_HEAD_ROWS = 1000
@@ -31,10 +33,6 @@ _CONVERSATIONS = ("messages", "conversations", "conversation", "body")
 _REQUESTS = ("params", "request", "model_input", "contents")  # common words, so they count only by what they hold
 _PROMPTS = ("prompt", "question")
 _CONTEXT = ("system", "history", "response")
-# Media that no model is given, by how a file's name ends.
-_FOREIGN = {"pdf": "a PDF", "m4a": "MP4 audio"} | dict.fromkeys(
-    ("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "wmv", "flv", "3gp"), "video"
-)
 
 Group = tuple[str, ...]
 
@@ -139,18 +137,19 @@ def is_general(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_foreign(name: str) -> str | None:
+def unsupported_column(name: str) -> str | None:
     """What a column named like `video_url` holds."""
-    for stem, what in (("video", "video"), ("clip", "video"), ("movie", "video"), ("pdf", "a PDF")):
+    for stem, what in (("video", "a video"), ("clip", "a video"), ("movie", "a video"), ("pdf", "a PDF")):
         if _singular(name).startswith(stem) and _singular(name)[len(stem) :] in _FORMS:
             return what
     return None
 
 
-def foreign_file(text: str) -> str | None:
+def unsupported_file(text: str) -> str | None:
     """What a path or URL points at, if that is media of a kind that is not supported."""
     _, dot, suffix = text.strip().partition("?")[0].rpartition(".")
-    return _FOREIGN.get(suffix.lower()) if dot else None
+    kind = UNREAD_KINDS.get(suffix.lower()) if dot else None
+    return None if kind == UNREAD_PICTURE else kind  # a logo or a drawing is seldom what a row asks about
 
 
 def is_familiar(name: str) -> bool:
@@ -180,7 +179,7 @@ def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         names.update(row)
         for name, sign in _signs(row, row):
             evidence[name] = max(sign, evidence.get(name, OTHER), key=EVIDENCE.index)
-        settled = any(sign not in (OTHER, FOREIGN) or name in _CONVERSATIONS for name, sign in evidence.items())
+        settled = any(sign not in (OTHER, UNSUPPORTED) or name in _CONVERSATIONS for name, sign in evidence.items())
         if settled and count >= HEAD_ROWS:
             break
     # A column that starts later may join the others that are like it, but may not take their place.
@@ -235,9 +234,9 @@ def sign_of(cell: Any, name: str) -> str | None:
     text = first.strip()
     if cells.is_url(text):
         return FILE if kind_of_name(text.partition("?")[0]) else URL
-    if "." not in text or not (" " not in text or media_rank(name) or is_general(name) or names_foreign(name)):
+    if "." not in text or not (" " not in text or media_rank(name) or is_general(name) or unsupported_column(name)):
         return OTHER
-    return FILE if kind_of_name(text) else FOREIGN if foreign_file(text) else OTHER
+    return FILE if kind_of_name(text) else UNSUPPORTED if unsupported_file(text) else OTHER
 
 
 def _beyond_chance(data: bytes, name: str) -> bool:

@@ -59,7 +59,7 @@ class StateFolder:
                 marker = json.dumps({"version": max(version, _version(root))}).encode()
                 storage.write_bytes(storage.join(root, "format.json"), marker)
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT) or getattr(error, "passing", False):
+                if error.errno in (errno.ENOSPC, errno.EDQUOT) or storage.is_outage(error):
                     raise  # no fault of the setting
                 place = root.removesuffix(STATE_FOLDER)
                 raise ConfigError(f"{setting} {place} cannot be written: {error.strerror or error}.") from None

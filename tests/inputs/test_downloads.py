@@ -9,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from pipeline.errors import MmpipeError, ShardError
-from pipeline.io import storage
+from pipeline.io import remote, storage
 from pipeline.sources import discover
 from pipeline.sources.discovery import files as listing
 from tests.inputs.helpers import Read, jsonl, key, make_job, png
@@ -38,7 +38,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(storage, "FIRST_DELAY", 0)
+    monkeypatch.setattr(remote, "FIRST_DELAY", 0)
 
 
 @pytest.fixture

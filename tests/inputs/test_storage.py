@@ -3,6 +3,7 @@ import json
 import os
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,9 +161,9 @@ class FlakyStore(MemoryFileSystem):
             raise ConnectionResetError("reset at https://store.invalid/a?sig=SECRET")
 
 
-def test_passing_faults_are_retried_and_lasting_ones_fail_the_shard(monkeypatch):
+def test_temporary_failures_are_retried_and_lasting_ones_fail_the_shard(monkeypatch):
     waits = []
-    monkeypatch.setattr(storage.time, "sleep", waits.append)
+    monkeypatch.setattr(time, "sleep", waits.append)
     fsspec.register_implementation("flaky", FlakyStore, clobber=True)
     storage.write_bytes("flaky://data/a.parquet", parquet({"image": [png(0)]}))
     job = make_job("flaky://data/a.parquet")

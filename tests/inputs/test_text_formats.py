@@ -101,6 +101,28 @@ def test_header_case_and_spaces(folder):
     assert read.messages[0][0]["content"] == [{"type": "image"}, {"type": "text", "text": "Hi"}]
 
 
+@pytest.mark.parametrize(
+    ("content", "titles"),
+    [
+        ("image, title\n0.png,\n1.png, Two\n", ["", "Two"]),
+        ("image, title, note\n0.png, One,\n1.png, Two, x\n", ["One", "Two"]),
+        ('image, title, note\n0.png,,\n1.png, "Two, three", x\n', ["", "Two, three"]),
+        ("image, title\n0.png,\n1.png,Two\n0.png, Three\n", ["", "Two", " Three"]),
+        ('image, title\n0.png,"One"\n1.png, Two\n', ["One", " Two"]),
+        ("image,title\n0.png,\n1.png, Two\n", ["", " Two"]),
+    ],
+)
+def test_empty_cells_do_not_decide_whether_spaces_follow_commas(folder, content, titles):
+    assert Read(write(folder / "a.csv", content)).column("title") == titles
+
+
+def test_a_stated_byte_order_and_leading_padding_are_respected(folder):
+    caption = "一只猫"  # its first byte is zero, as that of big-endian Latin text is
+    write(folder / "0.txt", caption.encode("utf-16-le"))
+    assert Read(folder, encoding="utf-16-le").column("caption") == [caption, None]
+    assert_clean(Read(write(folder / "a.jsonl", "\0" * 8 + jsonl(ROWS))))
+
+
 def test_a_space_before_base64_is_not_part_of_it(folder):
     assert Read(write(folder / "a.csv", f"id,image\n1, {b64(png(0))}\n")).fetch() == [[png(0)]]
 
@@ -240,6 +262,7 @@ except MmpipeError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it caps memory through /proc")
 @pytest.mark.parametrize(
     ("name", "start", "line"),

@@ -5,7 +5,9 @@ import io
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from pipeline.errors import ConfigError
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, pixels, png, write
@@ -77,6 +79,19 @@ def test_media_that_is_not_read_is_named(read, kind, row, field, what):
     assert f"its {field} holds" in error
     assert what in error
     assert read([row], kind, media=[]).errors == []
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_bytes_beside_an_embedded_picture_are_read_only_when_named(tmp_path, name):
+    """The first release answered these rows from `image` alone, so reading both would change its answers unasked."""
+    path, table = tmp_path / name, pa.table({"image": [png(0)], "mask": [png(1)]})
+    (pq.write_table if name == "a.parquet" else feather.write_feather)(table, path)
+    result = Read(path)
+    assert result.codes == ["unread_media"]
+    assert "its mask holds" in result.errors[0]
+    assert "input.media" in result.errors[0]
+    assert Read(path, media=["image"]).keys == [[key(0)]]
+    assert Read(path, media=["image", "mask"]).keys == [[key(0), key(1)]]
 
 
 def test_a_tensor_beside_a_picture_is_named(tmp_path):

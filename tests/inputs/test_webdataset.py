@@ -150,7 +150,7 @@ def test_a_member_that_looks_like_media_is_never_passed_over(tmp_path):
     read = Read(path)
     assert read.codes == [None, "unsupported_media", "unsupported_media"]
     assert "1.mp4 is a video" in read.errors[0]
-    assert "2.pdf is a document" in read.errors[1]
+    assert "2.pdf is a PDF" in read.errors[1]
     chosen = Read(path, media="png")
     assert (chosen.keys[:2], chosen.scans[0].skipped) == ([[key(0)], [key(1)]], {".mp4": 1, ".pdf": 1})
 

@@ -142,7 +142,7 @@ def test_a_clip_that_shares_a_photos_name_is_an_error_row(tmp_path, photos):
     read = Read(tmp_path)
     assert read.codes == [None] * 4 + ["unsupported_media"] * 2
     assert "1.MOV is a video" in read.errors[0]
-    assert "2.png.pdf is a document" in read.errors[1]
+    assert "2.png.pdf is a PDF" in read.errors[1]
 
 
 def test_a_metadata_rows_other_pictures_belong_to_it(tmp_path):
@@ -204,6 +204,7 @@ def test_braces_may_name_a_few_folders_among_many_that_are_absent(tmp_path, monk
         found(tmp_path / "{0..9}.png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [

@@ -44,7 +44,7 @@ def discover(
         details = keep_live_files(listing, config)
         choice = Chooser(listing, config, known, details).choose()
     except base.READ_FAULTS as error:
-        kind = MmpipeError if getattr(error, "passing", False) else ConfigError
+        kind = MmpipeError if storage.is_outage(error) else ConfigError
         raise kind(f"The input {shown} cannot be read ({str(error).rstrip('.')}).") from None
     if not details and all(listing.files[name].version == storage.MISSING for name in choice.formats):
         raise ConfigError(f"The input {shown} {_why_empty(listing, bool(choice.formats))}.")

@@ -15,8 +15,8 @@ from pipeline.io.text import printable
 from pipeline.sources import base
 from pipeline.sources.base import Reader
 from pipeline.sources.discovery.files import LIST_SUFFIXES
-from pipeline.sources.filenames import composed, is_media
-from pipeline.sources.formats import LAKES, format_of_contents, format_of_name, reader_class, suffix_of
+from pipeline.sources.filenames import composed, is_media, suffix_of
+from pipeline.sources.formats import LAKES, format_of_contents, format_of_name, reader_class
 from pipeline.sources.formats.metadata import Metadata, is_metadata, read_metadata
 from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching

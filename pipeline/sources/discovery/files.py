@@ -11,8 +11,8 @@ from pipeline.io import storage
 from pipeline.io.storage import MISSING, FileInfo
 from pipeline.io.text import BLANK, open_lines, printable
 from pipeline.sources.base import parent
-from pipeline.sources.filenames import is_media, is_visible
-from pipeline.sources.formats import format_of_name, suffix_of
+from pipeline.sources.filenames import is_media, is_visible, suffix_of
+from pipeline.sources.formats import format_of_name
 from pipeline.sources.listing import Listing
 from pipeline.sources.patterns import Patterns, expand_braces, is_glob, lineage, split_pattern
 from pipeline.sources.prefetch import THREADS, map_prefetching
@@ -165,7 +165,7 @@ def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
             listing.files[name] = entry
             if error:
                 missing.append(name)
-                outages += [error] if getattr(error, "passing", False) else []
+                outages += [error] if storage.is_outage(error) else []
             if len(outages) == len(listing.files) == THREADS:
                 break
             if len(missing) > max(MOST_MISSING, len(listing.files) // 2):

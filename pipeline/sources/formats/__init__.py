@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pipeline.io import storage
 from pipeline.io.text import BLANK, decompress, encoding_of
 from pipeline.media.sniff import kind_of_bytes
+from pipeline.sources.filenames import suffix_of
 
 if TYPE_CHECKING:
     from pipeline.sources.base import Reader
@@ -29,16 +30,11 @@ FORMATS = {
     "list": ("linewise", "ListReader", ()),
 }
 LAKES = ("delta", "iceberg", "lance")  # folders whose log says which of their files, and which rows, are the table
-_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 
 
 def reader_class(name: str) -> type[Reader]:
     module, reader, _ = FORMATS[name]
     return getattr(importlib.import_module(f".{module}", __name__), reader)
-
-
-def suffix_of(name: str) -> str:
-    return _COMPRESSED.sub("", name.lower()).rpartition("/")[2].partition(".")[2].rpartition(".")[2]
 
 
 def format_of_name(name: str) -> str | None:

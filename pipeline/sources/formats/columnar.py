@@ -12,7 +12,7 @@ from pipeline.config.names import find_column
 from pipeline.errors import RowError
 from pipeline.sources import base
 from pipeline.sources.base import Damage, Reader, Record
-from pipeline.sources.columns import holds_bytes, item_type
+from pipeline.sources.columns import holds_bytes, item_type, with_constants
 from pipeline.sources.roles import EMBEDDED, MOST_HEAD_ROWS, OTHER, gather_evidence, media_rank
 
 _BATCH_ROWS = 1024
@@ -108,10 +108,8 @@ class ColumnarReader(Reader):
             yield Record(self.source, row, row, values, f"row {row}", errors.get(row - first))
 
     def _add_partitions(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        for name, value in self.partitions.items():
-            if name not in self.schema.names:
-                batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
-        return batch
+        own = self.schema.names
+        return with_constants(batch, {key: value for key, value in self.partitions.items() if key not in own})
 
 
 def with_unique_names(schema: pa.Schema) -> pa.Schema:

@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import RowError
-from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
+from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources import cells
-from pipeline.sources.base import READ_FAULTS, Damage, is_damage
+from pipeline.sources.base import Damage, until_damage
 from pipeline.sources.formats.linewise import LIST_COLUMNS, LineReader, split_listed
 from pipeline.sources.roles import is_familiar, media_rank
 
@@ -47,10 +47,7 @@ class DelimitedReader(LineReader):
             next(lines)
         self._spaced = True
         line, header = next(self.cut(lines), (1, []))
-        # Spaces belong to a cell, unless every delimiter of the header and the first row has one after it.
-        top = [text for text in re.split(r"[\r\n]", head.replace("\r\n", "\n"))[skip:] if text.strip()][:2]
-        bare = re.compile(re.escape(self._delimiter) + "[^ ]")
-        self._spaced = all(f"{self._delimiter} " in text and not bare.search(_QUOTED.sub("", text)) for text in top)
+        self._spaced = _is_spaced(re.split(r"\r\n|\r|\n", head)[skip:], self._delimiter)
         if isinstance(header, RowError):
             raise Damage(f"the header at line {line} cannot be read: {header}")
         self._names = [cell.strip(BLANK) for cell in header]
@@ -124,15 +121,11 @@ class DelimitedReader(LineReader):
 
     def _indexed_images(self) -> Iterator[tuple[str, str]]:
         reader = type(self)(self.uri, self.source, {}, self.config)
-        try:
-            with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
-                reader.begin(lines)
-                for _, row in reader.cut(lines):
-                    values = {} if isinstance(row, RowError) else dict(zip(self._names, row, strict=False))
-                    yield values.get("index", ""), values.get("image", "")
-        except READ_FAULTS as error:
-            if not is_damage(error):  # the scan reports damage when it gets there
-                raise
+        with until_damage(), self.open() as lines:
+            reader.begin(lines)
+            for _, row in reader.cut(lines):
+                values = {} if isinstance(row, RowError) else dict(zip(self._names, row, strict=False))
+                yield values.get("index", ""), values.get("image", "")
 
     def empty_columns(self) -> pa.Table:
         return pa.table({name: pa.array([], pa.string()) for name in self._names if name})
@@ -151,6 +144,13 @@ class TabReader(DelimitedReader):
 
 def _is_data(row: Sequence[str]) -> bool:
     return any(cells.is_url(cell) or ("." in cell and kind_of_name(split_listed(cell)[0])) for cell in row)
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Spaces belong to a cell, unless one comes before each later cell of the header and the first row that has any."""
+    unquoted = (_QUOTED.sub('"', line).split(delimiter)[1:] for line in lines)
+    header, *rows = [[cell for cell in cells if cell] for cells in unquoted] or [[]]
+    return bool(header) and all(cell[0] == " " for cell in header + next(filter(None, rows), []))
 
 
 def _look_ahead(lines: Lines) -> str:

@@ -85,7 +85,7 @@ class FolderReader(Reader):
             except RowError as failure:
                 error = failure
             except OSError as failure:
-                if getattr(failure, "passing", False):
+                if storage.is_outage(failure):
                     raise
                 error = RowError("unreadable", f"{sidecar} cannot be read ({failure.strerror or failure})")
             add_columns(values, read_partitions(source), "folder")

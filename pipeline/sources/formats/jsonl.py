@@ -1,6 +1,5 @@
 """JSON Lines, and JSON whose rows are the values of an array or an object, at any depth."""
 
-import contextlib
 import functools
 import json
 import re
@@ -8,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.errors import ConfigError, RowError
-from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
+from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode
 from pipeline.sources.base import Damage
-from pipeline.sources.formats import jsonscan, suffix_of
+from pipeline.sources.filenames import suffix_of
+from pipeline.sources.formats import jsonscan
 from pipeline.sources.formats.jsonscan import Scanner
 from pipeline.sources.formats.jsonshape import find_rows
 from pipeline.sources.formats.linewise import LineReader
@@ -42,7 +42,7 @@ class JsonReader(LineReader):
     @functools.cached_property
     def _layout(self) -> tuple[int, Sequence[str] | None] | None:
         """None for JSON Lines. Otherwise where the JSON starts, and the path to its rows if they lie inside it."""
-        with self._open(1 << 16) as lines:
+        with self.open(1 << 16) as lines:
             whole = lines.read_some(jsonscan.CHUNK)
         start = len(whole) - len(head := _PREAMBLE.sub("", whole, 1))
         first, *others = re.split(r"[\r\n]+", head)
@@ -55,13 +55,10 @@ class JsonReader(LineReader):
             return None
         if head.startswith("{") and suffix_of(self.source) == "json":
             chosen = self.config.format == "json" or suffix_of(self.config.uri) == "json"
-            with self._open(1 << 20) as lines:
+            with self.open(1 << 20) as lines:
                 if (path := find_rows(_scanner_at(lines, start), self.source, self.config, chosen)) is not None:
                     return start, path
         return (start, None) if head.startswith("[") or (head.startswith("{") and rest.startswith('"')) else None
-
-    def _open(self, buffer: int) -> contextlib.AbstractContextManager[Lines]:
-        return open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, buffer)
 
     def _cut_values(self, lines: Lines, start: int, path: Sequence[str] | None) -> Iterator[tuple[int, Any]]:
         scanner = _scanner_at(lines, start)

@@ -4,6 +4,7 @@ import itertools
 import re
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from pipeline.errors import RowError
@@ -35,12 +36,15 @@ class LineReader(Reader):
     @abstractmethod
     def parse(self, raw: Any) -> dict[str, Any]: ...
 
+    def open(self, buffer: int = 8 << 20) -> AbstractContextManager[Lines]:
+        return open_lines(self.uri, self.config.encoding, self.config.max_line_bytes, buffer)
+
     def too_long(self) -> RowError:
         return RowError("too_large", f"it is longer than input.max_line_bytes ({self.config.max_line_bytes:,})")
 
     def records(self, places: Sequence[int] | None = None) -> Generator[Record, None, None]:
         wanted = None if places is None else set(places)
-        with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
+        with self.open() as lines:
             self.begin(lines)
             start, skip = self.detail.get("start", 0), 0
             if "offset" not in self.detail:
@@ -60,7 +64,7 @@ class LineReader(Reader):
                     return
 
     def split(self) -> list[dict[str, int]]:
-        with open_lines(self.uri, self.config.encoding, self.config.max_line_bytes) as lines:
+        with self.open() as lines:
             self.begin(lines)
             if not self.can_jump(lines):
                 return self._split_by_count(sum(1 for _ in self.cut(lines)))

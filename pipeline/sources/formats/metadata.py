@@ -11,12 +11,12 @@ import pyarrow as pa
 from pipeline.config.input import InputConfig
 from pipeline.config.names import find_column
 from pipeline.sources.base import READ_FAULTS, Damage, Record, is_damage
+from pipeline.sources.cells import LONGEST_PATH
 from pipeline.sources.filenames import is_media
 from pipeline.sources.formats import format_of_name, reader_class
 from pipeline.sources.roles import media_rank
 
 _FILE_COLUMNS = ("file_name", "image", "image_path", "file_path", "path", "file", "audio", "name")
-_LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def read_metadata(uri: str, version: str, config: InputConfig) -> Metadata | Non
 def named_file(values: Mapping[str, Any]) -> str:
     """The file that the row describes."""
     cells = (values[column] for name in _FILE_COLUMNS if (column := find_column(name, values)))
-    return next((cell.strip() for cell in cells if isinstance(cell, str) and len(cell) < _LONGEST_PATH), "")
+    return next((cell.strip() for cell in cells if isinstance(cell, str) and len(cell) < LONGEST_PATH), "")
 
 
 def further_files(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -68,7 +68,7 @@ def further_files(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         (column, _tidy(item))
         for column, cell in values.items()
         for item in (cell if isinstance(cell, list) else [cell])
-        if isinstance(item, str) and len(item) < _LONGEST_PATH and is_media(item.strip()) and "://" not in item
+        if isinstance(item, str) and len(item) < LONGEST_PATH and is_media(item.strip()) and "://" not in item
     ]
     if paths:
         own = _tidy(named_file(values))

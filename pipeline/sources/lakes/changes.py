@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from pipeline.sources.columns import with_constants
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -40,10 +42,7 @@ class Changes:
         if self.names is not None and batch.num_columns:
             columns = self._rename_each(batch.schema, batch.columns, "")
             batch = pa.record_batch(columns) if columns else batch.select([])
-        for name, value in self.constants.items():
-            if name not in batch.schema.names:
-                batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
-        return batch
+        return with_constants(batch, self.constants)
 
     def _rename_each(self, fields: Sequence[pa.Field], arrays: Sequence[pa.Array], above: str) -> dict[str, pa.Array]:
         return {

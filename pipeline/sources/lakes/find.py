@@ -111,7 +111,7 @@ def _live_files(kind: Kind, folder: str, log: list[str]) -> list[LiveFile]:
         return list(module.live_files(folder, log))
     except Exception as error:  # each library has types of its own
         reason = printable(storage.redact(" ".join(str(error).split())))[:300].rstrip(".") or type(error).__name__
-        fault = ConfigError if storage.is_local(folder) else MmpipeError  # a store's fault may pass
+        fault = ConfigError if storage.is_local(folder) else MmpipeError  # a store's failure may be temporary
         raise fault(f"{table} cannot be read ({reason}).") from None
 
 

@@ -36,8 +36,8 @@ class Stems:
         try:
             return self._loader.load(reference)
         except RowError as error:
-            absent = error.code == "missing_file" and error.transient
-            if not absent or not isinstance(reference, str) or kind_of_name(reference):
+            missing = error.code == "missing_file" and error.transient
+            if not missing or not isinstance(reference, str) or kind_of_name(reference):
                 raise
             if not (files := self._files(reference.strip())):
                 raise

@@ -13,9 +13,9 @@ from pipeline.sources.base import Reader
 from pipeline.sources.roles import Group
 
 _MAY_HOLD_MEDIA = re.compile(r"string|binary|uint8|pixel|(list<.*){3}")  # in a column's name and Arrow type
-_FOREIGN_STARTS = {
+_UNSUPPORTED_STARTS = {
     "a PDF": re.compile(rb"%PDF-\d|JVBERi0|data:application/pdf"),
-    "video": re.compile(rb"\0\0\0.ftyp|AAAA.GZ0eX|\x1aE\xdf\xa3|RIFF....AVI |data:video/", re.DOTALL),
+    "a video": re.compile(rb"\0\0\0.ftyp|AAAA.GZ0eX|\x1aE\xdf\xa3|RIFF....AVI |data:video/", re.DOTALL),
 }
 # A data URI, base64 that is no hexadecimal hash, or either of those or bytes as Python prints them.
 _MAY_BE_INLINE = re.compile(r"""data:|(?![0-9a-f]{24})[\w+/-]{24}|\[?b?['"]|\{['"]bytes""", re.ASCII)
@@ -62,7 +62,7 @@ class Unread:
     def _count_links(self, name: str, sources: Group | None) -> bool:
         """Whether a path or URL here is media of its own, and not a note of where the row or its media came from."""
         parent, _, leaf = name.rpartition(".")
-        if self._evidence.get(name) == roles.OTHER and not (roles.media_rank(leaf) or roles.names_foreign(leaf)):
+        if self._evidence.get(name) == roles.OTHER and not (roles.media_rank(leaf) or roles.unsupported_column(leaf)):
             return False  # in a column of ordinary text, a cell that ends like a file's name is still text
         if sources is None:
             return leaf.lower() != "source"
@@ -73,7 +73,7 @@ class Unread:
                 return any(letter.isdigit() for letter in leaf.replace("64", "")) or leaf in ("image", "audio")
             kinds = {other[0] if other else "image" for other in ranks}
             return bool(beside) and (rank in ranks or rank[0] not in kinds)
-        if roles.names_foreign(leaf):
+        if roles.unsupported_column(leaf):
             return bool(beside)
         # A column that starts late, beside others that were chosen only for how their cells end.
         by_ending = (
@@ -94,11 +94,11 @@ def _check_value(name: str, value: str | bytes, links: bool, read: Sequence[Any]
     leaf = name.rpartition(".")[2]
     sign = roles.sign_of(value, leaf)
     start = value[:32].encode("ascii", "replace") if isinstance(value, str) else value
-    foreign = next((what for what, pattern in _FOREIGN_STARTS.items() if pattern.match(start)), None)
-    if links and sign in (roles.URL, roles.FOREIGN):
-        foreign = roles.foreign_file(str(value)) or roles.names_foreign(leaf)
-    if foreign:
-        raise RowError("unsupported_media", f"its {name} holds {foreign}, which is not supported: {_WAY_OUT}")
+    unsupported = next((what for what, pattern in _UNSUPPORTED_STARTS.items() if pattern.match(start)), None)
+    if links and sign in (roles.URL, roles.UNSUPPORTED):
+        unsupported = roles.unsupported_file(str(value)) or roles.unsupported_column(leaf)
+    if unsupported:
+        raise RowError("unsupported_media", f"its {name} holds {unsupported}, which is not supported: {_WAY_OUT}")
     is_link = links and (sign == roles.FILE or (sign == roles.URL and roles.media_rank(leaf)))
     if (is_link or sign == roles.EMBEDDED) and not all(item in read for item in cells.references(value)):
         raise RowError("unread_media", f"its {name} holds an image or clip that was not read: {_WAY_OUT}")

@@ -1,9 +1,7 @@
 """Fetch the URLs that rows hold, from public addresses only unless the job allows others."""
 
-import email.utils
 import fnmatch
 import ipaddress
-import random
 import socket
 import threading
 import time
@@ -17,9 +15,10 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from pipeline import __version__
 from pipeline.config.input import InputConfig
 from pipeline.errors import RowError
+from pipeline.io.remote import with_retries
 
 ATTEMPTS = 3
-FIRST_DELAY = 0.5  # seconds, doubled at each attempt
+FIRST_DELAY = 0.5  # seconds
 LONGEST_WAIT = 60.0  # a longer Retry-After is left to the next run
 MAX_REDIRECTS = 8
 GIVE_UP_AFTER = 32  # URLs in a row that get no reply from one host
@@ -28,7 +27,7 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 class _Retry(Exception):
-    def __init__(self, reason: str, wait: float | None = None, replied: bool = True) -> None:
+    def __init__(self, reason: str, wait: float = 0, replied: bool = True) -> None:
         super().__init__(reason)
         self.wait = wait
         self.replied = replied
@@ -38,7 +37,7 @@ class _Host:
     def __init__(self, connections: int) -> None:
         self.slots = threading.Semaphore(connections)
         self.quiet_until = 0.0  # Retry-After holds for every request to the host
-        self.silences = 0
+        self.unanswered = 0
 
 
 class UrlFetcher:
@@ -58,13 +57,13 @@ class UrlFetcher:
 
     def get(self, url: str) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
-            reply = self._get_patiently(url)
+            reply = self._get_with_retries(url)
             if isinstance(reply, bytes):
                 return reply
             url = reply
         raise RowError("fetch_failed", f"it redirects more than {MAX_REDIRECTS} times")
 
-    def _get_patiently(self, url: str) -> bytes | str:
+    def _get_with_retries(self, url: str) -> bytes | str:
         try:
             target = urllib3.util.parse_url(url)
         except ValueError:
@@ -72,23 +71,26 @@ class UrlFetcher:
         if target.scheme not in ("http", "https") or not target.host:
             raise RowError("not_allowed", "it does not lead to an http or https address")
         host = self._hosts.setdefault(target.netloc or "", _Host(self._config.http_per_host))
-        if host.silences >= GIVE_UP_AFTER:
+        if host.unanswered >= GIVE_UP_AFTER:
             raise RowError("fetch_failed", "its host is not replying", transient=True)
-        attempt = 1
-        while True:
+
+        def attempt() -> bytes | str:
             with host.slots:
                 time.sleep(max(0, host.quiet_until - time.monotonic()))
                 try:
-                    reply = self._get_once(target)
-                    host.silences = 0
-                    return reply
+                    return self._get_once(target)
                 except _Retry as retry:
-                    if attempt == ATTEMPTS or (retry.wait or 0) > LONGEST_WAIT:
-                        host.silences = 0 if retry.replied else host.silences + 1
-                        raise RowError("fetch_failed", str(retry), transient=True) from None
-                    host.quiet_until = max(host.quiet_until, time.monotonic() + (retry.wait or 0))
-            time.sleep(FIRST_DELAY * 2 ** (attempt - 1) * random.uniform(0.5, 1.5))
-            attempt += 1
+                    if _is_worth_retrying(retry):
+                        host.quiet_until = max(host.quiet_until, time.monotonic() + retry.wait)
+                    raise
+
+        try:
+            reply = with_retries(attempt, ATTEMPTS, FIRST_DELAY, _is_worth_retrying)
+        except _Retry as retry:
+            host.unanswered = 0 if retry.replied else host.unanswered + 1
+            raise RowError("fetch_failed", str(retry), transient=True) from None
+        host.unanswered = 0
+        return reply
 
     def _get_once(self, target: urllib3.util.Url) -> bytes | str:
         """The body, or the address that the server points to."""
@@ -106,7 +108,7 @@ class UrlFetcher:
             if location := response.get_redirect_location():
                 return urljoin(url, location)
             if response.status in (408, 425, 429) or response.status >= 500:
-                raise _Retry(f"the server replied {response.status}", _wait(response.headers.get("Retry-After")))
+                raise _Retry(f"the server replied {response.status}", _retry_after(response))
             if response.status != 200:
                 raise RowError("fetch_failed", f"the server replied {response.status}")
             body = bytearray()
@@ -201,11 +203,12 @@ def is_allowed(host: str, address: str, allow_hosts: tuple[str, ...]) -> bool:
     return ip.is_global and not (ip.is_multicast or ip.is_reserved or getattr(ip, "is_site_local", False))
 
 
-def _wait(retry_after: str | None) -> float | None:
-    """Retry-After gives seconds or a date."""
+def _is_worth_retrying(error: BaseException) -> bool:
+    return isinstance(error, _Retry) and error.wait <= LONGEST_WAIT
+
+
+def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
     try:
-        if retry_after is None or retry_after.strip().isdecimal():
-            return None if retry_after is None else float(retry_after)
-        return max(0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time())
-    except ValueError:
-        return None
+        return urllib3.Retry().get_retry_after(response) or 0
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0

@@ -1,6 +1,7 @@
 """Write small inputs, and read them the way a run does."""
 
 import base64
+import functools
 import io
 import json
 import tarfile
@@ -36,10 +37,12 @@ def encode(image, kind="PNG", **options):
     return file.getvalue()
 
 
+@functools.cache
 def png(seed):
     return encode(pixels(seed))
 
 
+@functools.cache
 def key(seed):
     return identify(png(seed), MediaConfig()).key
 

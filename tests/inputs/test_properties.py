@@ -93,6 +93,7 @@ def test_a_folder_returns_what_was_written(tmp_path_factory, written):
     assert read.fetch() == [[png(seed)] for _, seed in written]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @seeded(100)
 @given(changes=edits)
@@ -110,6 +111,7 @@ def test_a_mangled_shard_gives_rows_or_a_shard_error(tmp_path, kind, changes):
 turns = st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": values}), max_size=2)
 
 
+@pytest.mark.slow
 @seeded(200)
 @given(written=st.lists(st.dictionaries(keys, values | turns, max_size=4), min_size=1, max_size=3))
 def test_any_json_row_is_one_row_with_a_part_for_each_picture(tmp_path, written):

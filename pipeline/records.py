@@ -49,7 +49,7 @@ class MediaInfo:
     height: int  # pixels, or 1 for a clip
     digest: str = ""  # hash of the encoded bytes of this copy
     staged: str | None = None  # name of this copy in the staging folder, if its source cannot be read twice
-    look: bytes | None = None  # an image's perceptual hash, with dedupe.near
+    look: bytes | None = None  # an image's perceptual hash, with dedupe.near; indexes store it by this name
 
 
 @dataclass(frozen=True)

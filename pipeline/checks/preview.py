@@ -16,6 +16,7 @@ from pipeline.errors import ConfigError, RowError, ShardError
 from pipeline.io import storage
 from pipeline.io.schemas import ROWS, user_columns
 from pipeline.media import decode
+from pipeline.media.sniff import KINDS
 from pipeline.records import MediaInfo, Message, Shard
 from pipeline.sources import discover
 from pipeline.stages.requests import build_requests
@@ -54,8 +55,7 @@ class PreviewRow:
     def __str__(self) -> str:
         lines = [f"{self.source} row {self.source_row} ({self.row_id})"]
         for info in self.infos:
-            size = f"{info.width}x{info.height}" if info.kind == "image" else f"{info.width:,} samples"
-            lines.append(f"  {info.kind}: {size} {info.key}")
+            lines.append(f"  {info.kind}: {KINDS[info.kind].describe(info)} {info.key}")
         for task, messages in self.messages.items():
             lines += [f"  {task} ({message['role']}): {text_of(message)!r}" for message in messages[:-1]]
             lines.append(f"  {task}: {text_of(messages[-1])!r}")
@@ -65,7 +65,7 @@ class PreviewRow:
 
     def save_images(self, folder: str) -> None:
         for info, pixels in zip(self.infos, self.media, strict=False):
-            if info.kind == "image":
+            if KINDS[info.kind].IS_PICTURE:
                 file = io.BytesIO()
                 Image.fromarray(pixels).save(file, "PNG")
                 storage.write_bytes(storage.join(folder, f"{info.key}.png"), file.getvalue())

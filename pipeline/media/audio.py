@@ -1,13 +1,20 @@
-"""Clips as 16 kHz mono float32."""
+"""Audio clips, as [samples] float32, mono at 16 kHz."""
 
 import io
+import re
 
 import numpy as np
 
 from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
+from pipeline.io.keys import hash_bytes, hash_values
+from pipeline.records import MediaInfo
 
-SAMPLE_RATE = 16_000
+SUFFIXES = "wav flac mp3 ogg oga opus aif aiff"
+SIGNATURE = re.compile(
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|FORM....AIF|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", re.DOTALL
+)
+IS_PICTURE, RATE = False, 16_000
 _BLOCK_VALUES = 1 << 20
 _UNKNOWN_LENGTH = 2**62
 
@@ -31,8 +38,8 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
             most = config.max_seconds * clip.samplerate
             if most < clip.frames < _UNKNOWN_LENGTH:
                 raise too_long
-            resampler = soxr.ResampleStream(clip.samplerate, SAMPLE_RATE, 1)
-            resampled = clip.samplerate != SAMPLE_RATE
+            resampler = soxr.ResampleStream(clip.samplerate, RATE, 1)
+            resampled = clip.samplerate != RATE
             # At most about a minute a block, however low the rate.
             size = min(_BLOCK_VALUES // clip.channels, 60 * clip.samplerate)
             while len(block := clip.read(size, dtype="float32", always_2d=True)):
@@ -54,6 +61,20 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
     if not np.isfinite(samples).all():
         raise RowError("undecodable", "the clip holds samples that are not numbers")
     return samples
+
+
+def identify(data: bytes, config: MediaConfig, by: str, digest: str, perceptual: bool) -> MediaInfo:
+    samples = decode(data, config)  # a header's length can be an estimate, and the prompt's layout needs the true one
+    key = hash_bytes(b"audio\n", samples.data) if by == "pixels" else hash_values("audio", digest)
+    return MediaInfo(key, "audio", len(samples), 1, digest)
+
+
+def describe(info: MediaInfo) -> str:
+    return f"{info.width:,} samples"
+
+
+def for_vllm(decoded: np.ndarray) -> tuple[np.ndarray, int]:
+    return decoded.copy(), RATE
 
 
 def _states_length(container: str, data: bytes) -> bool:

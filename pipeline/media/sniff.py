@@ -1,36 +1,34 @@
-"""Tell images and clips from other files, by name or by their first bytes."""
+"""The kinds of media, and how to tell them by a file's name or first bytes."""
 
-import re
+from re import Pattern
+from typing import Any, Protocol
 
-from pipeline.records import MediaKind
+import numpy as np
 
-_SUFFIXES: dict[MediaKind, str] = {
-    "image": "jpg jpeg jpe jfif mpo png apng webp avif heic heif hif gif tif tiff bmp ppm pgm pbm jp2",
-    "audio": "wav flac mp3 ogg oga opus aif aiff",
-}
-_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_IMAGE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|P[1-6]\s+[\d#]"
-    rb"|....ftyp(avi[fs]|he[iv][cxms]|m[is]f1)|\0\0\0\x0cjP  ",
-    re.DOTALL,
-)
-_AUDIO = re.compile(
-    rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|FORM....AIF|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", re.DOTALL
-)
-# MP4 and QuickTime, Matroska and WebM, AVI, Flash, Windows Media, and MPEG's two streams.
-_VIDEO = (
-    rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01"
-    rb"|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
-)
-_OTHERS = (
-    (rb"(?is).{0,200}<svg", "an SVG drawing"),
-    (rb"(\xef\xbb\xbf)?\s*<", "a web page"),
-    (rb"version https://git-lfs", "a Git LFS pointer"),
-    (rb"(?s).{0,200}%PDF-", "a PDF"),
-    (rb"(?s)....ftypM4[AB] ", "MP4 audio"),
-    (_VIDEO, "a video"),
-    (rb"[\t\n\r -~]+\Z", "text"),
-)
+from pipeline.config.media import MediaConfig
+from pipeline.media import audio, image
+from pipeline.records import MediaInfo, MediaKind
+
+
+class Kind(Protocol):
+    """A module that imports its decoders only when it uses them. A new one also needs a row in KINDS."""
+
+    SUFFIXES: str
+    SIGNATURE: Pattern[bytes]  # matches the start of a file
+    IS_PICTURE: bool  # whether `decode` gives [height, width, 3] uint8, which can be shown and resized
+    RATE: int  # how much of a MediaInfo's width plays in a second, or 0 for what does not play
+
+    def decode(self, data: bytes, config: MediaConfig) -> np.ndarray: ...
+
+    def identify(self, data: bytes, config: MediaConfig, by: str, digest: str, perceptual: bool) -> MediaInfo: ...
+
+    def describe(self, info: MediaInfo) -> str: ...
+
+    def for_vllm(self, decoded: np.ndarray) -> Any: ...
+
+
+KINDS: dict[MediaKind, Kind] = {"image": image, "audio": audio}
+_KIND_OF_SUFFIX = {suffix: name for name, kind in KINDS.items() for suffix in kind.SUFFIXES.split()}
 
 
 def kind_of_name(name: str) -> MediaKind | None:
@@ -38,12 +36,7 @@ def kind_of_name(name: str) -> MediaKind | None:
 
 
 def kind_of_bytes(data: bytes) -> MediaKind | None:
-    return "image" if _IMAGE.match(data) else "audio" if _AUDIO.match(data) else None
-
-
-def explain_unknown(data: bytes) -> str:
-    """Why these bytes are not media."""
-    for pattern, name in _OTHERS:
-        if re.match(pattern, data[:256]):
-            return f"it is {name}, not an image or clip in a supported format"
-    return "it is not an image or clip in a supported format, or its header is damaged"
+    for name, kind in KINDS.items():
+        if kind.SIGNATURE.match(data):
+            return name
+    return None

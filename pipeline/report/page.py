@@ -10,6 +10,7 @@ from jinja2 import Environment, StrictUndefined
 from pipeline import __version__
 from pipeline.errors import ConfigError
 from pipeline.io import storage
+from pipeline.media.sniff import KINDS
 from pipeline.report import sample
 from pipeline.report.figures import PICTURES_A_ROW, gather_figures
 from pipeline.report.status import Snapshot
@@ -33,6 +34,7 @@ def write_report(uri: str) -> str:
 def render(snapshot: Snapshot) -> bytes:
     """The sample gives up rows until the page is small enough."""
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.globals.update(kinds=KINDS)
     jinja.filters.update(number="{:,}".format, clip=_clip, share=_share, duration=_duration)
     template = jinja.from_string(_asset("page.html"))
     script, figures = _asset("search.js"), gather_figures(snapshot)

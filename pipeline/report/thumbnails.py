@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.config.job import Job
+import numpy as np
+from PIL import Image
+
 from pipeline.config.jobfile import load_job
 from pipeline.errors import MmpipeError, RowError
 from pipeline.io import storage
-from pipeline.media import images
+from pipeline.media.sniff import KINDS
 from pipeline.records import MediaInfo
 from pipeline.report.status import IndexedShard, Snapshot
 from pipeline.stages.scan import fetch_media
@@ -45,7 +47,7 @@ class Thumbnails:
 
 def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collection[str]) -> Thumbnails:
     """The images with these keys. An input that is gone, changed or slow costs pictures and never the page."""
-    wanted = {info.key for row in rows for info in row.infos if info.kind == "image" and info.key in keys}
+    wanted = {info.key for row in rows for info in row.infos if KINDS[info.kind].IS_PICTURE and info.key in keys}
     by_shard: defaultdict[str, list[RowMedia]] = defaultdict(list)
     for row in rows:
         if any(info.key in wanted for info in row.infos):
@@ -67,7 +69,7 @@ def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collecti
                     if time.monotonic() > deadline:
                         return
                     if info.key in wanted and info.key not in pictures:
-                        pictures[info.key] = _shrink(data, job)
+                        pictures[info.key] = _shrink(KINDS[info.kind].decode(data, job.media))
         except (MmpipeError, RowError, OSError) as error:
             problems.append(str(error))
 
@@ -92,8 +94,8 @@ def _explain(origin: IndexedShard, error: RowError) -> str:
     return error.message
 
 
-def _shrink(data: bytes, job: Job) -> str:
-    image = images.as_image(images.decode(data, job.media))
+def _shrink(pixels: np.ndarray) -> str:
+    image = Image.fromarray(pixels)
     image.thumbnail((_SIDE, _SIDE))
     file = io.BytesIO()
     image.save(file, "WEBP", quality=70, method=2)

@@ -16,7 +16,7 @@ from pipeline.config.input import DedupeConfig
 from pipeline.io import storage, tables
 from pipeline.io.keys import hash_bytes
 from pipeline.io.schemas import MARKS
-from pipeline.media import perceptual
+from pipeline.media.image import perceptual
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Indexed
 
@@ -67,12 +67,12 @@ class Marker:
         """By band: link each picture to the earliest that it is near. The pictures' own rows pass through."""
         is_band = pc.is_null(table["members"])
         bands = table.filter(is_band).sort_by([("route", "ascending"), ("order", "ascending")])
-        looks, starts = _looks(bands), tables.run_starts(bands["route"])
+        hashes, starts = _hashes(bands), tables.run_starts(bands["route"])
         firsts = np.repeat(starts, np.diff(starts, append=len(bands)))
         nearest, waiting = np.arange(len(bands)), np.arange(len(bands))
         for rank in range(_LEADERS):
             waiting = waiting[waiting > firsts[waiting] + rank]
-            near = perceptual.alike(looks[waiting], looks[firsts[waiting] + rank], self.config.near_distance)
+            near = perceptual.alike(hashes[waiting], hashes[firsts[waiting] + rank], self.config.near_distance)
             nearest[waiting[near]] = firsts[waiting[near]] + rank
             waiting = waiting[~near]
         links = tables.with_column(bands, "parent", bands["order"].take(nearest))
@@ -122,7 +122,7 @@ def _gather_with_bands(rows: pa.Table) -> pa.Table:
     pictures = _gather(rows)
     seen = pictures.select(["order", "look"]).drop_null()
     bands = seen.take(np.repeat(np.arange(len(seen)), perceptual.BANDS))
-    bands = tables.with_column(bands, "route", perceptual.band_keys(_looks(seen)).ravel())
+    bands = tables.with_column(bands, "route", perceptual.band_keys(_hashes(seen)).ravel())
     return pa.concat_tables([pictures.append_column("route", pictures["order"]), bands], promote_options="default")
 
 
@@ -153,5 +153,5 @@ def _spread(pictures: pa.Table) -> pa.Table:
     return pa.table(columns | {name: pictures[name].take(of_member) for name in asked})
 
 
-def _looks(table: pa.Table) -> np.ndarray:
-    return np.frombuffer(b"".join(table["look"].to_pylist()), np.uint8).reshape(-1, perceptual.LOOK_BYTES)
+def _hashes(table: pa.Table) -> np.ndarray:
+    return np.frombuffer(b"".join(table["look"].to_pylist()), np.uint8).reshape(-1, perceptual.HASH_BYTES)

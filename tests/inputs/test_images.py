@@ -12,7 +12,8 @@ from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
 from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.io.keys import hash_bytes
-from pipeline.media import decode, identify, jpeg
+from pipeline.media import decode, identify
+from pipeline.media.image import jpeg
 from tests.inputs.helpers import encode, pixels, png, seeded
 
 pillow_heif.register_heif_opener()
@@ -318,7 +319,7 @@ def test_the_quick_jpeg_decoder_gives_pillows_pixels_and_key(width, height, mode
     data = encode(Image.fromarray(pixels(width, width, height)).convert(mode), "JPEG", **options)
     expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
     assert np.array_equal(jpeg.decode_plain(Image.open(io.BytesIO(data)), data), expected)
-    ours, lossless = (identify(file, DEFAULTS, look=True) for file in (data, encode(expected)))
+    ours, lossless = (identify(file, DEFAULTS, perceptual=True) for file in (data, encode(expected)))
     assert (ours.key, ours.width, ours.height, ours.look) == (lossless.key, width, height, lossless.look)
 
 

@@ -13,6 +13,7 @@ from pipeline.engines.requests import Answer, as_tensor, check_prompt, check_tok
 from pipeline.engines.vllm import lora, settings, tuning
 from pipeline.engines.vllm.launch import Launch, preload
 from pipeline.errors import ConfigError, EngineDeadError, RowError
+from pipeline.media.sniff import KINDS
 from pipeline.records import SLOT, Prompt, Sampling
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from pipeline.models.base import Family
     from pipeline.records import Completion, MediaInput, StateSelection
 
-_AUDIO_RATE = 16_000
 _CANDIDATES_A_CALL = 128  # vLLM's limit
 # A request that is refused or cancelled on its way leaves its media marked as sent.
 # The next one to show them ends in an error, which clears the mark.
@@ -237,8 +237,5 @@ class VllmEngine(Engine):
 
 
 def _stock_item(family: Family, media: MediaInput) -> Any:
-    if media.info.kind == "audio":
-        return media.data.copy(), _AUDIO_RATE
-    from PIL import Image
-
-    return Image.fromarray(family.fit_for_stock(media.data, media.info))
+    kind = KINDS[media.info.kind]
+    return kind.for_vllm(family.fit_for_stock(media.data, media.info) if kind.IS_PICTURE else media.data)

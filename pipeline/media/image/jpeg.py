@@ -6,7 +6,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from pipeline.media.colour import profile_transform
+from pipeline.media.image.colour import profile_transform
 
 FORMATS = ("JPEG", "MPO")
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"

@@ -14,10 +14,10 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
 from pipeline.io.keys import hash_bytes
-from pipeline.media import jpeg, tiff
-from pipeline.media.colour import to_srgb
-from pipeline.media.repair import drop_metadata
-from pipeline.media.sniff import explain_unknown
+from pipeline.media.image import jpeg, tiff
+from pipeline.media.image.colour import to_srgb
+from pipeline.media.image.repair import drop_metadata
+from pipeline.media.unsupported import explain_unknown
 
 T = TypeVar("T")
 Picture = Image.Image | np.ndarray  # as its decoder gave it, since converting costs a copy

@@ -1,14 +1,14 @@
 """A perceptual hash: what stays of a picture when it is resized or compressed again.
 
-A look is 256 bits, one for each of the lowest frequencies of the picture's brightness, then a 4 x 4 colour
+It is 256 bits, one for each of the lowest frequencies of the picture's brightness, then a 4 x 4 colour
 thumbnail. The bits alone are blind to colour and to brightness.
 """
 
 import numpy as np
 from PIL import Image
 
-HASH_BYTES = 32
-LOOK_BYTES = HASH_BYTES + 4 * 4 * 3
+_BIT_BYTES = 32
+HASH_BYTES = _BIT_BYTES + 4 * 4 * 3
 BANDS = 16
 
 _SIDE = 64
@@ -30,15 +30,15 @@ def perceptual_hash(image: Image.Image) -> bytes | None:
     return np.packbits(waves > np.median(waves)).tobytes() + small.reduce(_SIDE // 4).tobytes()
 
 
-def band_keys(looks: np.ndarray) -> np.ndarray:
-    """[pictures, LOOK_BYTES] to [pictures, BANDS] integers. Pictures that look alike nearly always share one."""
-    bits = np.unpackbits(looks[:, :HASH_BYTES], axis=1)
+def band_keys(hashes: np.ndarray) -> np.ndarray:
+    """[pictures, HASH_BYTES] to [pictures, BANDS] integers. Pictures that look alike nearly always share one."""
+    bits = np.unpackbits(hashes[:, :_BIT_BYTES], axis=1)
     weights = 1 << np.arange(_BAND_BITS)
     return np.stack([bits[:, places] @ weights | band << _BAND_BITS for band, places in enumerate(_BAND_PLACES)], 1)
 
 
 def alike(first: np.ndarray, second: np.ndarray, distance: int) -> np.ndarray:
-    """Compare two stacks of looks, pair by pair."""
-    differing = np.bitwise_count(first[:, :HASH_BYTES] ^ second[:, :HASH_BYTES]).sum(axis=1)
-    colours = np.abs(first[:, HASH_BYTES:].astype(np.int16) - second[:, HASH_BYTES:]).max(axis=1)
+    """Compare two stacks of hashes, pair by pair."""
+    differing = np.bitwise_count(first[:, :_BIT_BYTES] ^ second[:, :_BIT_BYTES]).sum(axis=1)
+    colours = np.abs(first[:, _BIT_BYTES:].astype(np.int16) - second[:, _BIT_BYTES:]).max(axis=1)
     return (differing <= distance) & (colours <= _COLOUR_TOLERANCE)

@@ -1,0 +1,26 @@
+"""Names what a file is, when it is no kind of media that can be read."""
+
+import re
+
+# MP4 and QuickTime, Matroska and WebM, AVI, Flash, Windows Media, and MPEG's two streams.
+_VIDEO = (
+    rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01"
+    rb"|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
+)
+_OTHERS = (
+    (rb"(?is).{0,200}<svg", "an SVG drawing"),
+    (rb"(\xef\xbb\xbf)?\s*<", "a web page"),
+    (rb"version https://git-lfs", "a Git LFS pointer"),
+    (rb"(?s).{0,200}%PDF-", "a PDF"),
+    (rb"(?s)....ftypM4[AB] ", "MP4 audio"),
+    (_VIDEO, "a video"),
+    (rb"[\t\n\r -~]+\Z", "text"),
+)
+
+
+def explain_unknown(data: bytes) -> str:
+    """Why these bytes are not media."""
+    for pattern, name in _OTHERS:
+        if re.match(pattern, data[:256]):
+            return f"it is {name}, not an image or clip in a supported format"
+    return "it is not an image or clip in a supported format, or its header is damaged"

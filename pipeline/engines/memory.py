@@ -21,16 +21,6 @@ def weight_bytes(family: Family) -> int:
     return 2 * (text.get("num_hidden_layers", 32) * layer + 2 * text.get("vocab_size", 0) * width)
 
 
-def state_bytes(family: Family) -> int:
-    """What the linear-attention layers hold for each running request, however short. Other models have none."""
-    text = family.text_config
-    if "linear_num_value_heads" not in text:
-        return 0
-    kinds = text.get("layer_types") or ["linear_attention"] * text["num_hidden_layers"]
-    head = text["linear_key_head_dim"] * text["linear_value_head_dim"]
-    return 4 * head * text["linear_num_value_heads"] * kinds.count("linear_attention")
-
-
 @cache
 def card_bytes() -> int | None:
     """The memory of this node's smallest NVIDIA GPU, found without starting CUDA. None if there is no such GPU."""

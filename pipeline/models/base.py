@@ -48,6 +48,7 @@ class Family(ABC):
     size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
     takes_lora: ClassVar[bool] = True
     takes_pipeline_stages: ClassVar[bool] = True
+    has_vllm_cpu_kernels: ClassVar[bool] = True
     needs_bfloat16_on_cpu: bool = False
 
     image_mean: tuple[float, ...]  # for pixels scaled to 0..1
@@ -109,6 +110,13 @@ class Family(ABC):
         """Head counts that the ranks must divide, or be a multiple of."""
         return [self.text_config.get("num_key_value_heads") or 1]
 
+    def vllm_arguments(self, device: Literal["cpu", "gpu"]) -> dict[str, Any]:
+        """What vLLM must be told to run this model rightly. The user's engine.args win over it."""
+        if device == "cpu" and "kv_lora_rank" in self.text_config:
+            # The CPU's rotary kernel takes heads to be contiguous, and those of latent attention are not.
+            return {"compilation_config": {"custom_ops": ["-rotary_embedding"]}}
+        return {}
+
     # The checkpoint's facts
 
     @property
@@ -132,6 +140,16 @@ class Family(ABC):
     @property
     def vocab_size(self) -> int:
         return self.text_config["vocab_size"]
+
+    @property
+    def state_bytes(self) -> int:
+        """What linear-attention layers hold for each running request, however short. Other layers hold none."""
+        text = self.text_config
+        if "linear_num_value_heads" not in text:
+            return 0
+        kinds = text.get("layer_types") or ["linear_attention"] * text["num_hidden_layers"]
+        head = text["linear_key_head_dim"] * text["linear_value_head_dim"]
+        return 4 * head * text["linear_num_value_heads"] * kinds.count("linear_attention")
 
     @property
     def kinds(self) -> tuple[MediaKind, ...]:
@@ -182,7 +200,9 @@ class Family(ABC):
     def open_adapter(self, location: str) -> Adapter:
         if not self.takes_lora:
             raise ConfigError(f"{self.config.name} takes no lora: merge the adapter into the checkpoint.")
-        return Adapter(location)
+        adapter = Adapter(location)
+        adapter.check_fit(self.config.name, self.text_config)
+        return adapter
 
     # Text
 

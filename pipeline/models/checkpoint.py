@@ -72,8 +72,8 @@ class Checkpoint:
             self._require(self._weight_files())
 
     def _require(self, names: list[str]) -> None:
-        if absent := [name for name in names if name not in self.store.names]:
-            raise ConfigError(f"model.name {self.name!r} lacks {absent[0]}, which {_INDEX} lists.")
+        if missing := [name for name in names if name not in self.store.names]:
+            raise ConfigError(f"model.name {self.name!r} lacks {missing[0]}, which {_INDEX} lists.")
 
     def _fetch(self, names: list[str]) -> list[Path]:
         self._require(names)
@@ -101,11 +101,12 @@ def read_json(store: Store, name: str) -> dict[str, Any]:
     return value
 
 
-def tensor_names(path: Path) -> list[str]:
+def tensor_shapes(path: Path) -> dict[str, list[int]]:
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "np") as file:
-            return list(file.keys())
+            names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in names}
     except SafetensorError as error:
         raise ConfigError(f"{path} is not a whole safetensors file: {error}") from error

@@ -169,3 +169,17 @@ assert not {"ray", "torch", "transformers", "vllm"} & set(sys.modules)
 """
     assert "MMPIPE_VLLM_PLUGIN" not in os.environ
     subprocess.run([sys.executable, "-c", script, family.config.name], check=True)
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_llama_4_keeps_its_own_temperature_tuning_in_a_short_context(tmp_path, tuned):
+    family = tiny_family("llama4", tmp_path, text={"attn_temperature_tuning": tuned})
+    arguments = settings.engine_arguments(family, spec_for("vllm"))
+    assert arguments["override_generation_config"] == {"attn_temperature_tuning": tuned}
+
+
+def test_latent_attention_avoids_the_rotary_kernel_on_a_cpu_only(tmp_path):
+    family = tiny_family("kimi_vl", tmp_path)
+    cpu, gpu = (settings.engine_arguments(family, spec_for("vllm", device=device)) for device in ("cpu", "gpu"))
+    assert cpu["compilation_config"] == {"custom_ops": ["-rotary_embedding"]}
+    assert "custom_ops" not in gpu["compilation_config"]

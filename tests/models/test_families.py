@@ -6,11 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
+from pipeline.cli import main
 from pipeline.config.jobfile import load_job
 from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError
+from pipeline.planning.resolved import ResolvedJob
 from tests.models.support import FAMILIES, IMAGE, ROOT, edit_json, load, noise, run_python, says, sized
 from tests.support.checkpoints import write_adapter, write_checkpoint
+from tests.support.jobs import stand_in_job, write_shard
 
 
 @pytest.mark.parametrize(
@@ -239,3 +242,18 @@ def test_each_ready_job_has_settings_that_its_family_takes(tiny, name):
     assert isinstance(model, ModelConfig)
     settings = {key: value for key, value in vars(model).items() if key != "name"}
     assert load(tiny(name), **settings).name == name
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [({"hidden_size": 96}, "its hidden size is 96"), ({"num_hidden_layers": 5}, "it needs 5 layers")],
+)
+def test_an_adapter_for_another_model_is_bad_configuration(tiny, tmp_path, capsys, other, reason):
+    adapter = write_adapter(write_checkpoint("smolvlm", tmp_path / "other", text=other), tmp_path / "adapter")
+    model = shutil.copytree(tiny("smolvlm"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    write_shard(tmp_path / "in/a.parquet", [1])
+    places = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out"), "--model", str(model)]
+    assert main(["peek", *places, "--prompt", "Why?", "--set", f"model.lora={adapter}"]) == 2
+    assert f"was made for another model: {reason}" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match=reason):
+        ResolvedJob.resolve(load_job(stand_in_job(tmp_path, model), {"tasks.caption.lora": str(adapter)}))

@@ -58,13 +58,8 @@ def why_no_hidden_states(layers: frozenset[int], generates: bool) -> str | None:
     return "vLLM cannot give hidden states and generate in one job" if layers and generates else None
 
 
-def runs_on_cpu(family: Family) -> bool:
-    """Whether vLLM has CPU kernels for the family's language model."""
-    return family.name != "inkling"
-
-
 def _check_cpu(family: Family, spec: EngineSpec) -> None:
-    if not runs_on_cpu(family):
+    if not family.has_vllm_cpu_kernels:
         raise ConfigError(f"vLLM runs {family.config.name} only on GPUs: set engine.backend to transformers.")
     if spec.config.fp8:
         raise ConfigError("engine.fp8 needs a GPU: remove it.")
@@ -125,11 +120,8 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
     }
     if spec.device == "gpu":
         defaults["gpu_memory_utilization"] = spec.gpu_memory
-    elif "kv_lora_rank" in family.text_config:
-        # The CPU's rotary kernel takes heads to be contiguous, and those of latent attention are not.
-        defaults["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     if spec.embedded:
-        # Prompts arrive as tokens and the family decodes the answers. Inkling's own mode needs a tokenizer.
+        # Prompts arrive as tokens and the family decodes the answers. Other modes may load a tokenizer.
         defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": not spec.guided, "tokenizer_mode": "hf"}
         defaults["mm_processor_cache_gb"] = spec.config.queue_mib / 1024
     else:
@@ -145,10 +137,7 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
     if spec.tapped_layers:
         pooler = {"task": "token_embed", "tok_pooling_type": "ALL", "use_activation": False}
         defaults |= {"runner": "pooling", "convert": "embed", "pooler_config": pooler}
-    if family.checkpoint.config.get("model_type") == "llama4":
-        # vLLM would decide this by the context length, which we fit to each job's prompts.
-        tuned = bool(family.text_config.get("attn_temperature_tuning", True))
-        defaults["override_generation_config"] = {"attn_temperature_tuning": tuned}
+    defaults |= family.vllm_arguments(spec.device)
     merged = {
         name: defaults[name] | value
         for name, value in given.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline.engines.memory import card_bytes, state_bytes, weight_bytes
+from pipeline.engines.memory import card_bytes, weight_bytes
 from pipeline.records import MATCH_UNIT
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def sized(family: Family, spec: EngineSpec) -> EngineSpec:
         return spec
     card = card_bytes()
     sequences = spec.sequences if card and card >= _LARGE_CARD else _SMALL_CARD_SEQUENCES
-    if card and (state := state_bytes(family)):
+    if card and (state := family.state_bytes):
         tensor, pipeline = spec.config.ranks
         each = state * (_PRIMED_STATES if wants_primers(family, spec) else _STATES) / (tensor * pipeline)
         sequences = min(sequences, max(_LEAST_SEQUENCES, int(_cache_bytes(family, spec, card) / each) // 8 * 8))
@@ -41,7 +41,7 @@ def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
     settings: dict[str, Any] = {"max_num_seqs": max_sequences(spec)}
     if primed := wants_primers(family, spec):
         settings |= {"enable_prefix_caching": True, "prefix_match_unit": MATCH_UNIT}
-    elif state_bytes(family):  # with nothing to share, saving states only costs
+    elif family.state_bytes:  # with nothing to share, saving states only costs
         settings["enable_prefix_caching"] = False
     if spec.device == "cpu":
         # Together these skip the warm-up, and the claim on most of the machine's memory.
@@ -63,7 +63,7 @@ def max_sequences(spec: EngineSpec) -> int:
 def wants_primers(family: Family, spec: EngineSpec) -> bool:
     """vLLM keeps a recurrent layer's state only where a prompt ends, so a shared prefix must be a prompt of its own."""
     caches = spec.config.arguments.get("enable_prefix_caching", spec.shares_prefixes)
-    return bool(caches and state_bytes(family) and not spec.tapped_layers)
+    return bool(caches and family.state_bytes and not spec.tapped_layers)
 
 
 def _graph_sizes(sequences: int) -> list[int]:

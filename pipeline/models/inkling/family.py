@@ -1,4 +1,4 @@
-"""Inkling: one embedding row for each patch of an image, and for each 50 ms of a clip."""
+"""Inkling: one token for each patch of an image, and for each 50 ms of a clip."""
 
 import math
 from functools import cached_property
@@ -20,7 +20,7 @@ from pipeline.records import Layout, MediaInfo, MediaKind, Prepared
 
 # vLLM doubles an image's sides, but takes its long edge no further than this.
 _DOUBLED_EDGE = 2048
-_MOST_AUDIO_ROWS = 12_000
+_MOST_AUDIO_TOKENS = 12_000
 _TOWERS: dict[MediaKind, str] = {"image": "vision_config", "audio": "audio_config"}
 _EMBED_TOKENS = {"image": 200054, "audio": 200053}
 
@@ -34,6 +34,7 @@ class Inkling(Family):
 
     name = "inkling"
     size_settings = ("min_pixels", "max_pixels")
+    has_vllm_cpu_kernels = False
     image_mean = (0.48145466, 0.4578275, 0.40821073)
     image_std = (0.26862954, 0.2613026, 0.2757771)
 
@@ -118,11 +119,11 @@ class Inkling(Family):
 
     def _audio_grid(self, samples: int) -> tuple[int, ...]:
         frames = math.ceil(samples / HOP)
-        if not 0 < frames <= _MOST_AUDIO_ROWS:
+        if not 0 < frames <= _MOST_AUDIO_TOKENS:
             raise RowError(
                 "unsupported_media",
                 f"The clip lasts {samples / SAMPLE_RATE:g} s, and Inkling takes clips of more than 0 "
-                f"and at most {_MOST_AUDIO_ROWS * HOP // SAMPLE_RATE} s.",
+                f"and at most {_MOST_AUDIO_TOKENS * HOP // SAMPLE_RATE} s.",
             )
         return (frames,)
 

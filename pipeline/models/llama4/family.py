@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Llama4(Family):
         self.image_std = tuple(settings.get("image_std", (0.5,) * 3))
         self.resample = pixels.resampling(settings.get("resample", 2))
         self.tile_size: int = vision["image_size"]
-        self.tile_rows = round(self.tile_size // vision["patch_size"] * vision["pixel_shuffle_ratio"]) ** 2
+        self.tile_tokens = round(self.tile_size // vision["patch_size"] * vision["pixel_shuffle_ratio"]) ** 2
         self.max_tiles: int = config.max_tiles or settings.get("max_patches", 16)
         self.fill_canvas: bool = settings.get("resize_to_max_canvas", False)
         self.media_tokens = {"image": self.marker("<|image|>")}
@@ -40,10 +40,15 @@ class Llama4(Family):
     def processor_kwargs(self) -> dict[str, Any]:
         return {"max_patches": self.max_tiles} if self.config.max_tiles else {}
 
+    def vllm_arguments(self, device: Literal["cpu", "gpu"]) -> dict[str, Any]:
+        # vLLM would decide this by the context length, which we fit to each job's prompts.
+        tuned = bool(self.text_config.get("attn_temperature_tuning", True))
+        return {"override_generation_config": {"attn_temperature_tuning": tuned}}
+
     def layout(self, info: MediaInfo) -> Layout:
         grid = rows, columns = _canvas(info.height, info.width, self.tile_size, self.max_tiles, self.fill_canvas)
         if grid not in self._layouts:
-            run = "<|patch|>" * self.tile_rows
+            run = "<|patch|>" * self.tile_tokens
             line = "<|tile_x_separator|>".join([run] * columns) + "<|tile_y_separator|>"
             text = f"<|image_start|>{line * rows if rows * columns > 1 else ''}<|image|>{run}<|image_end|>"
             self._layouts[grid] = Layout(tuple(self.tokenizer.encode(text)), self.marker("<|patch|>"), grid)
@@ -61,7 +66,7 @@ class Llama4(Family):
             tiles = canvas[None]
         else:
             tiles = pixels.tile(canvas, pixels.resize(media, side, side, self.resample))
-        return Prepared("image", tiles, grid, len(tiles) * self.tile_rows)
+        return Prepared("image", tiles, grid, len(tiles) * self.tile_tokens)
 
 
 @lru_cache(maxsize=4096)

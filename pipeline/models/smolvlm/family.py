@@ -36,8 +36,8 @@ class SmolVLM(Family):
         if config.max_tiles is not None:
             self._limit_tiles(config.max_tiles)
         patches = self.tile_size // checkpoint.config["vision_config"].get("patch_size", 32)
-        self.tile_rows: int = (patches // checkpoint.config.get("scale_factor", 2)) ** 2
-        self.patches_per_row = patches**2 // self.tile_rows
+        self.tile_tokens: int = (patches // checkpoint.config.get("scale_factor", 2)) ** 2
+        self.patches_per_row = patches**2 // self.tile_tokens
         self.media_tokens = {"image": self.marker("<image>")}
         self._layouts: dict[tuple[int, int], Layout] = {}
 
@@ -65,7 +65,7 @@ class SmolVLM(Family):
     def layout(self, info: MediaInfo) -> Layout:
         grid = self._grid(*self._scaled(info.height, info.width))
         if grid not in self._layouts:
-            edge, run = "<fake_token_around_image>", "<image>" * self.tile_rows
+            edge, run = "<fake_token_around_image>", "<image>" * self.tile_tokens
             lines = [
                 "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{run}" for column in range(grid[1])) + "\n"
                 for row in range(grid[0])
@@ -85,7 +85,7 @@ class SmolVLM(Family):
         else:
             canvas = pixels.resize(image, rows * side, columns * side, self.resample)
             tiles = pixels.tile(canvas, pixels.resize(canvas, side, side, self.resample))
-        return Prepared("image", tiles, grid, len(tiles) * self.tile_rows)
+        return Prepared("image", tiles, grid, len(tiles) * self.tile_tokens)
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         if self.longest_edge is None:

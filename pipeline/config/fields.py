@@ -24,6 +24,10 @@ def setting(default: Any, *invalidates: Invalidates, always: bool = False, **lim
     return field(default=default, metadata=metadata)
 
 
+def is_required(own: Field[Any]) -> bool:
+    return own.default is MISSING and own.default_factory is MISSING
+
+
 def declared(section: Any, *kinds: Invalidates) -> list[Field[Any]]:
     """The section's fields that invalidate any of these."""
     return [

@@ -1,21 +1,23 @@
-"""Pydantic turns a job's plain values into its records.
+"""Pydantic's validator turns a job's plain values into its records.
 
-Its validator is made from the records' annotations. Each type in it gets a first step that reads what people write in
-YAML, and is otherwise strict, so that Python's "5" is not taken for a number.
+Each type gets a first step that reads what people write in YAML, and is otherwise strict, so that Python's "5" is not
+taken for a number. Only pydantic_core is imported: the rest of Pydantic would slow the start of every command.
 """
 
 import dataclasses
 import difflib
 import functools
+import operator
 import os
 import re
 import typing
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from types import NoneType
+from typing import Any, Literal
 
-from pydantic import TypeAdapter
 from pydantic_core import ErrorDetails, PydanticCustomError, SchemaValidator, ValidationError, core_schema
 
+from pipeline.config.fields import is_required
 from pipeline.config.job import Job
 from pipeline.config.yamltext import Unquoted, Written, as_structure, is_null
 from pipeline.errors import ConfigError
@@ -24,13 +26,15 @@ from pipeline.io import storage
 _TELLING_LETTERS = 9  # a shorter key, such as `format` or `name`, could mean something else in each section
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_TYPE_NAMES = {"str": "text", "int": "a whole number", "float": "a number", "bool": "true or false"}
-_RANGES = {
+_RANGES: dict[tuple[str, ...], str] = {
     ("gt",): " above {gt:g}",
     ("ge",): " of {ge:g} or more",
     ("gt", "le"): " above {gt:g} and at most {le:g}",
     ("ge", "le"): " from {ge:g} to {le:g}",
 }
+
+
+_first = core_schema.no_info_before_validator_function
 
 
 def validate_job(values: Any) -> Job:
@@ -42,34 +46,39 @@ def validate_job(values: Any) -> Job:
 
 @functools.cache
 def _validator() -> SchemaValidator:
-    return SchemaValidator(_adapt(TypeAdapter(Job).core_schema))
+    return SchemaValidator(_schema(Job, {}))
 
 
-def _adapt(schema: Any) -> Any:
-    """Pydantic's core schema, with each type's first step, and with errors that say what was expected."""
-    if isinstance(schema, list):
-        return list(map(_adapt, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kind, adapted = schema.get("type"), {key: _adapt(value) for key, value in schema.items()}
-    first_step = functools.partial(_section, schema["cls"]) if kind == "dataclass" else _FIRST_STEPS.get(kind)
-    if first_step is None:
-        return adapted
-    if kind not in (*_TYPE_NAMES, "literal", "union"):
-        return core_schema.no_info_before_validator_function(first_step, adapted)
-    checked = core_schema.no_info_before_validator_function(first_step, adapted | {"strict": True})
-    return core_schema.custom_error_schema(checked, "expected", custom_error_message=_describe(schema))
-
-
-def _describe(schema: Any) -> str:
-    if schema["type"] == "union":
-        return " or ".join(map(_describe, schema["choices"]))
-    if schema["type"] == "literal":
-        return "one of " + ", ".join(schema["expected"])
-    if schema["type"] == "tuple":
-        return f"a list of {len(schema['items_schema'])}"
-    bounds = tuple(bound for bound in ("gt", "ge", "le") if bound in schema)
-    return _TYPE_NAMES[schema["type"]] + _RANGES.get(bounds, "").format_map(schema)
+def _schema(hint: Any, metadata: Mapping[str, Any]) -> core_schema.CoreSchema:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return core_schema.no_info_plain_validator_function(lambda value: _untyped(as_structure(value)))
+    if NoneType in arguments:
+        inner = _schema(functools.reduce(operator.or_, [kind for kind in arguments if kind is not NoneType]), metadata)
+        return _first(lambda value: None if is_null(value) else value, core_schema.nullable_schema(inner))
+    if dataclasses.is_dataclass(hint):
+        keys = {
+            own.name: core_schema.typed_dict_field(_schema(own.type, own.metadata), required=is_required(own))
+            for own in dataclasses.fields(hint)
+        }
+        section = _first(functools.partial(_section, hint), core_schema.typed_dict_schema(keys))
+        return core_schema.no_info_after_validator_function(lambda values: hint(**values), section)
+    if origin is dict:
+        return _first(_mapping, core_schema.dict_schema(values_schema=_schema(arguments[1], {})))
+    if origin is tuple:
+        items = [_schema(item, {}) for item in arguments if item is not ...]
+        return _first(_items, core_schema.tuple_schema(items, variadic_item_index=0 if ... in arguments else None))
+    if origin is Literal:
+        expected, schema = f"one of {', '.join(arguments)}", _first(_text, core_schema.literal_schema(list(arguments)))
+    elif hint == int | tuple[int, int]:
+        expected = "a whole number or a list of 2"
+        schema = core_schema.union_schema([_schema(option, {}) for option in arguments])
+    else:
+        limits = {bound: metadata[bound] for bound in ("gt", "ge", "le") if bound in metadata}
+        expected, first_step = _SCALARS[hint]
+        expected += _RANGES.get(tuple(limits), "").format_map(limits)
+        schema = _first(first_step, {"type": hint.__name__, "strict": True, **limits})
+    return core_schema.custom_error_schema(schema, "expected", custom_error_message=expected)
 
 
 def _text(value: Any) -> Any:
@@ -123,29 +132,27 @@ def _mapping(value: Any, expected: Any = "a mapping") -> dict[str, Any]:
 
 
 def _section(kind: Any, value: Any) -> Any:
-    if isinstance(value, kind):
-        return value
     fields = {own.name: own for own in dataclasses.fields(kind)}
-    values = _mapping(value, f"a mapping with keys such as {next(iter(fields))}")
+    values = _mapping(
+        vars(value) if isinstance(value, kind) else value, f"a mapping with keys such as {next(iter(fields))}"
+    )
     for key, item in list(values.items()):
         if key not in fields:
             raise PydanticCustomError("unknown", "", {"key": key, "keys": list(fields)})
-        if fields[key].default is fields[key].default_factory and (is_null(item) or item == ""):
-            del values[key]  # it has no default, so Pydantic reports it as missing
+        if is_required(fields[key]) and (is_null(item) or item == ""):
+            del values[key]  # so that it is reported as missing
     return values
 
 
-_FIRST_STEPS: dict[Any, Callable[[Any], Any]] = {
-    "str": _text,
-    "literal": _text,
-    "int": _whole_number,
-    "float": _number,
-    "bool": lambda value: _BOOLEANS.get(value.strip().lower()) if isinstance(value, Written) else value,
-    "nullable": lambda value: None if is_null(value) else value,
-    "union": lambda value: value,
-    "any": lambda value: _untyped(as_structure(value)),
-    "tuple": _items,
-    "dict": _mapping,
+def _boolean(value: Any) -> Any:
+    return _BOOLEANS.get(value.strip().lower()) if isinstance(value, Written) else value
+
+
+_SCALARS = {
+    str: ("text", _text),
+    int: ("a whole number", _whole_number),
+    float: ("a number", _number),
+    bool: ("true or false", _boolean),
 }
 
 

@@ -1,37 +1,34 @@
-"""`mmpipe k8s`. Its flags are declared without importing the rest."""
+"""Print KubeRay manifests that run the job, once or on a schedule."""
 
-from __future__ import annotations
-
+import argparse
+import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from pipeline.cli.shared import add_job, job_of
 from pipeline.errors import ConfigError
-
-if TYPE_CHECKING:
-    import argparse
-
-    from pipeline.config.job import Job
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_job(parser)
     add = parser.add_argument
     add("--image", required=True, help="an image with mmpipe and vLLM, as k8s/Dockerfile builds")
     add("--schedule", metavar="CRON", help="print a RayCronJob with this schedule")
-    add("--time-zone", metavar="ZONE", help="of the schedule; the default is the controller's")
+    add("--time-zone", metavar="ZONE", help="the schedule's time zone; by default the controller's")
     add("--plain-cronjob", action="store_true", help="print a CronJob, which needs no KubeRay feature gate")
-    add("--name", help="of the objects; the default comes from the job file's name")
+    add("--name", help="the Kubernetes objects' name; by default it comes from the job file's")
     add("--node-gpus", metavar="N", type=int, default=8, help="the most GPUs that one pod can get (8)")
-    add("--deadline-hours", metavar="H", type=float, default=24, help="when a run is stopped (24)")
+    add("--deadline-hours", metavar="H", type=float, default=24, help="stop a run after this many hours (24)")
     add("--secret", metavar="NAME", help="a Secret of environment variables (mmpipe-credentials, if it exists)")
     add("--service-account", metavar="NAME", help="the pods' account, for workload identity")
-    add("--volume", metavar="CLAIM:PATH", action="append", default=[], help="mount a claim; /cache keeps models")
+    add(
+        "--volume", metavar="CLAIM:PATH", action="append", default=[], help="mount a volume; one at /cache keeps models"
+    )
     add("--kustomize", metavar="DIR", help="write a Kustomize base and overlays there, and print nothing")
 
 
-def execute(job: Job, arguments: argparse.Namespace) -> None:
-    import json
-
+def execute(arguments: argparse.Namespace) -> None:
+    job = job_of(arguments)
     from pipeline.k8s import kustomize, manifests
     from pipeline.k8s.options import Options, name_from
 

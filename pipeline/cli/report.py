@@ -1,0 +1,16 @@
+"""Write _report.html, a page of the output's answers and errors."""
+
+import argparse
+
+from pipeline.cli.shared import add_output, show
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_output(parser)
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    from pipeline.report import write_report
+
+    page = write_report(arguments.output)
+    show(arguments, page, {"report": page})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -49,7 +49,7 @@ class MediaInfo:
     height: int  # pixels, or 1 for a clip
     digest: str = ""  # hash of the encoded bytes of this copy
     staged: str | None = None  # name of this copy in the staging folder, if its source cannot be read twice
-    look: bytes | None = None  # an image's perceptual hash, with dedupe.near
+    look: bytes | None = None  # an image's perceptual hash, with dedupe.near; indexes store it by this name
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,22 @@ class Request:
     prompt_tokens: int  # with media laid out
     max_tokens: int
     shared: tuple[int, ...] = ()  # the lengths of the prefixes of `tokens` that other requests have too
+
+
+class Answer(TypedDict, total=False):
+    """What is stored for one request: a row of schemas.ANSWERS."""
+
+    key: str
+    text: str | None
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    probabilities: list[float]
+    reasoning: str
+    vectors: list[np.ndarray]  # each [hidden] float32
+    error: dict[str, Any]  # as RowError.as_record
+    run: str
+    time: float
 
 
 @dataclass(frozen=True)

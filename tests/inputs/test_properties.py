@@ -15,8 +15,8 @@ from pipeline.config.jobfile import load_job, parse_setting
 from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError, ShardError
 from pipeline.media import identify
-from pipeline.sources import jsonscan
-from pipeline.sources.listing import expand_braces
+from pipeline.sources.formats import jsonscan
+from pipeline.sources.patterns import expand_braces
 from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, seeded, tar, write
 from tests.inputs.test_audio import clip
 from tests.inputs.test_jobfile import TEXT
@@ -93,6 +93,7 @@ def test_a_folder_returns_what_was_written(tmp_path_factory, written):
     assert read.fetch() == [[png(seed)] for _, seed in written]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @seeded(100)
 @given(changes=edits)
@@ -110,6 +111,7 @@ def test_a_mangled_shard_gives_rows_or_a_shard_error(tmp_path, kind, changes):
 turns = st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": values}), max_size=2)
 
 
+@pytest.mark.slow
 @seeded(200)
 @given(written=st.lists(st.dictionaries(keys, values | turns, max_size=4), min_size=1, max_size=3))
 def test_any_json_row_is_one_row_with_a_part_for_each_picture(tmp_path, written):

@@ -11,11 +11,12 @@ from typing import Any
 from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
+from pipeline.io.text import printable
+from pipeline.sources.discovery.files import look_up
 from pipeline.sources.formats import LAKES
 from pipeline.sources.lakes.files import LiveFile
-from pipeline.sources.listing import Listing, look_up
+from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching
-from pipeline.sources.text import printable
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _live_files(kind: Kind, folder: str, log: list[str]) -> list[LiveFile]:
         return list(module.live_files(folder, log))
     except Exception as error:  # each library has types of its own
         reason = printable(storage.redact(" ".join(str(error).split())))[:300].rstrip(".") or type(error).__name__
-        fault = ConfigError if storage.is_local(folder) else MmpipeError  # a store's fault may pass
+        fault = ConfigError if storage.is_local(folder) else MmpipeError  # a store's failure may be temporary
         raise fault(f"{table} cannot be read ({reason}).") from None
 
 

@@ -28,6 +28,7 @@ def test_copies_are_paid_for_once_and_get_their_own_answers(tmp_path, job, oracl
         pq.write_table(pa.table({"numbers": own, "images": images, "title": titles}), tmp_path / f"in/{shard}.parquet")
     job["tasks"]["titled"] = {"prompt": "It is called {{ title }}."}
     job["run"] = {"partition_rows": partition_rows}
+    job["input"]["media_optional"] = True
 
     plan = pipeline.plan(job)
     summary = pipeline.run(job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from pipeline.tasks.prompts import Prompter
 from pipeline.tasks.task import Task
 
 if TYPE_CHECKING:
+    from pipeline.config.engine import EngineConfig
     from pipeline.config.job import Job
     from pipeline.models.base import Family
     from pipeline.records import Shard
@@ -34,11 +36,31 @@ def scan_settings(job: Job) -> dict[str, Any]:
     } | others
 
 
+def _refuse_long_context(engine: EngineConfig, family: Family) -> None:
+    """A context that is stretched on purpose, as by YaRN, is left for the engine to judge."""
+    asked, most = engine.max_context or 0, family.context_length
+    rope = family.text_config.get("rope_scaling") or family.text_config.get("rope_parameters") or {}
+    stretched = (
+        rope.get("rope_type", rope.get("type")) in ("yarn", "linear", "dynamic")
+        or engine.arguments.keys() & {"hf_overrides", "hf_config_path"}
+        or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
+    )
+    if asked > most and not stretched:
+        key = "context_length" if engine.context_length else "args.max_model_len"
+        raise ConfigError(
+            f"engine.{key} is {asked:,}, but {family.config.name} takes at most {most:,} tokens: lower it or remove it."
+        )
+
+
 @dataclass(frozen=True)
 class ResolvedJob:
     job: Job
     model: Family | None  # None in a job that only dedupes
     tasks: dict[str, Task]
+
+    def __post_init__(self) -> None:
+        if self.model and self.model.states_context and not self.job.only_embeds:
+            _refuse_long_context(self.job.engine, self.model)
 
     @classmethod
     def resolve(cls, job: Job) -> ResolvedJob:
@@ -64,7 +86,7 @@ class ResolvedJob:
 
     @property
     def adapters(self) -> dict[str, str]:
-        """Identity to location."""
+        """Where each LoRA adapter is, by its identity."""
         tasks = self.tasks.values()
         return {task.adapter: task.config.lora or str(self.family.config.lora) for task in tasks if task.adapter}
 
@@ -96,25 +118,25 @@ class ResolvedJob:
             settings["dedupe"] = changed_settings(dedupe, "answers", "output")
         if self.model:
             sample = self.model.encode_chat([{"role": "user", "content": [{"type": "text", "text": "?"}]}])
-            settings["model"] = self._tower_settings | {"chat_template": hash_values(sample)}
+            settings["model"] = self._encoder_settings | {"chat_template": hash_values(sample)}
             settings["engine"] = self.job.engine.answer_settings
         return settings | {"tasks": {name: task.settings for name, task in self.tasks.items()}}
 
     @property
-    def _tower_settings(self) -> dict[str, Any]:
+    def _encoder_settings(self) -> dict[str, Any]:
         family = self.family
         return {"weights": family.checkpoint.identity, "dtype": family.precision, **family.preprocessing}
 
     @cached_property
-    def _tower_key(self) -> str:
-        return hash_values(self._tower_settings)
+    def _encoder_key(self) -> str:
+        return hash_values(self._encoder_settings)
 
     def embedding_key(self, media_key: str) -> str:
-        return hash_values(self._tower_key, media_key)
+        return hash_values(self._encoder_key, media_key)
 
     def task_key(self, task: Task) -> str:
         """The part of a request key that all of a task's rows share."""
-        return task.key(self._tower_key, self.settings["engine"])
+        return task.key(self._encoder_key, self.settings["engine"])
 
     @cached_property
     def _scan_key(self) -> str:

@@ -77,3 +77,9 @@ def test_its_defaults_are_the_loaders():
         without = with_value(least, path, None)
         del reduce(dict.get, path[:-1], without)[path[-1]]
         assert load_job(with_value(least, path, value)) == load_job(without), path
+
+
+def test_every_key_has_a_description_and_says_what_it_invalidates():
+    keys = {path: schema for path, schema in settings() if path != ("tasks", "name")}
+    assert [path for path, schema in keys.items() if not schema.get("description", "").endswith(".")] == []
+    assert [path for path, schema in keys.items() if len(path) > 1 and not schema.get("invalidates")] == []

@@ -1,5 +1,5 @@
 # Inkling (about 2 TB of weights in bf16) on three nodes of eight 141 GB GPUs: one engine in three stages.
-# Rows may hold images, audio clips or both. The towers are tiny, so they run inside the engine.
+# Rows may hold images, audio clips or both. Its encoders are tiny, so they run inside the engine.
 input: {uri: "s3://my-bucket/media/*.parquet"}
 output: {uri: "s3://my-bucket/labels/inkling/"}
 model:

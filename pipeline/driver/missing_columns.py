@@ -35,7 +35,7 @@ class _Source:
     has_prompts: bool = False
 
 
-class Misfits:
+class MissingColumns:
     def __init__(self, job: Job) -> None:
         self._job = job
         asking = [task for task in job.tasks.values() if not task.embedding]
@@ -46,8 +46,8 @@ class Misfits:
         self._prompt_columns = cache(self._find_prompt_columns)
         self._declares_media: dict[str, bool] = {}
 
-    def among(self, entries: Sequence[Entry]) -> dict[str, str]:
-        """Shard name to what it lacks."""
+    def find(self, entries: Sequence[Entry]) -> dict[str, str]:
+        """For each shard that lacks a column, its name and a message that says which."""
         sources = _by_source(entries)
         has = {name: self._what_it_has(source) for name, source in sources.items() if source.has_rows}
         examples = {need: name for name, needs in reversed(has.items()) for need in needs}
@@ -59,7 +59,7 @@ class Misfits:
                 lacks.remove(_MEDIA)
             if lacks and source.is_indexed:
                 way_out = "set input.media_optional" if lacks[0] == _MEDIA else "leave it out with input.exclude"
-                reason = f"it has no {lacks[0]}, which {examples[lacks[0]]} has: mend it, or {way_out}."
+                reason = f"it has no {lacks[0]}, which {examples[lacks[0]]} has: add it, or {way_out}."
                 found |= {shard.name: reason for shard in source.shards}
         return found
 

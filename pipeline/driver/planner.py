@@ -1,10 +1,10 @@
-"""Steps 1 and 2, on CPUs: which shards need work, and which requests need a GPU."""
+"""Index and group, on CPUs: find which shards need work, and which requests need a GPU."""
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from pipeline.driver.missing_columns import Misfits
+from pipeline.driver.missing_columns import MissingColumns
 from pipeline.driver.progress import Progress, Stage
 from pipeline.driver.removals import Removals
 from pipeline.errors import ConfigError, ShardError
@@ -25,7 +25,7 @@ from pipeline.tasks.prompts import Prompter
 
 _WAVE_GROWTH = 32  # waves grow up to this many times the first, since each one reads the stored answers' keys
 _SHARDS_SEARCHED = 256  # for a column that a prompt names, before the job is refused
-_NEAR_WEIGHT = 4  # a picture's bands are about as large as this many requests
+_NEAR_WEIGHT = 4  # the parts of one picture's perceptual hash are about as large as this many requests
 
 
 class Planner:
@@ -63,7 +63,7 @@ class Planner:
         if self.files and not job.run.update:
             refuse_changes(stored, self.manifest)
         self.removals.refuse_accidents()
-        self._misfits = Misfits(job)
+        self._missing_columns = MissingColumns(job)
         self._said: set[str] = set()
 
     def _stored_index(self, shard: Shard) -> Indexed | None:
@@ -76,7 +76,7 @@ class Planner:
         """Look for what has gone stale while its shard stayed the same. No other run may be writing."""
         for name, file in self.files.items():
             if file.damaged:
-                self.progress.say(f"{name} is not as it was written, so it is written again.")
+                self.progress.say(f"{name} has been changed or damaged, so it is written again.")
         if self.resolved.job.run.watch_media:
             self._forget_replaced_media()
         if all(entry.indexed for entry in self.manifest.entries.values()):
@@ -159,7 +159,7 @@ class Planner:
     def group(
         self, entries: Sequence[Entry], folder: str | None, under_way: Sequence[Entry] = ()
     ) -> list[tuple[Shard, Work]]:
-        """The work of these shards, less what is answered and what the shards `under_way` ask too."""
+        """These shards' requests, without those that are answered or that the shards `under_way` also make."""
         asking = [(entry.shard, entry.indexed) for entry in entries if entry.indexed and entry.indexed.requests]
         if not asking:
             return []
@@ -238,7 +238,7 @@ class Planner:
         return [entry for entry in wave if entry.shard.name not in self.unreadable]
 
     def _compare_shards(self) -> None:
-        self.unreadable |= self._misfits.among(list(self.manifest.entries.values()))
+        self.unreadable |= self._missing_columns.find(list(self.manifest.entries.values()))
         shards = [entry.indexed for entry in self.manifest.entries.values() if entry.indexed]
         if any(indexed.rows_read for indexed in shards) and not any(indexed.media_refs for indexed in shards):
             self._say_once("No row holds media. If some should, name their columns in input.media.")

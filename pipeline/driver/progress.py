@@ -29,7 +29,7 @@ class Stage:
     total: int
     unit: str
     done: int = 0
-    _first: tuple[float, int] | None = None  # the rate is taken from here, which leaves loading out
+    _first: tuple[float, int] | None = None  # the time and count of the first result, so rates leave out start-up
 
     def advance(self, count: int = 1) -> None:
         self.done += count
@@ -73,6 +73,10 @@ class Progress:
         self._console = Console(file=stream, force_terminal=stream.isatty(), soft_wrap=True, **plain)
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.current: Stage | None = None
+        self._started = time.monotonic()
+
+    def timings(self) -> dict[str, float]:
+        return self.seconds | {"total": time.monotonic() - self._started}
 
     def say(self, message: str) -> None:
         self._console.print(escape_controls(message))

@@ -1,12 +1,13 @@
-"""Step 4, on the driver: which output files to write or remove, and the records that say so."""
+"""Decide which output files to write or remove, and keep the manifest, summary and success marker in step."""
 
 import json
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from pipeline.driver.planner import Planner
+from pipeline.driver.progress import Progress
 from pipeline.driver.summary import Summary
-from pipeline.errors import MmpipeError
+from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
 from pipeline.io import storage
 from pipeline.runners import dataflow
 from pipeline.stages import output
@@ -15,14 +16,14 @@ from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Claim, live_holder
 from pipeline.state.manifest import Entry
 
-_VERDICT = (output.SUCCESS, output.SUMMARY)
+_END_MARKERS = (output.SUCCESS, output.SUMMARY)
 
 
 class Publisher:
     def __init__(self, planner: Planner, claim: Claim) -> None:
         self._planner, self._claim = planner, claim
         self._state, self._removals = planner.state, planner.removals
-        self._ready: set[str] = set()  # held shards that have all their answers
+        self._ready: set[str] = set()  # shards that have all their answers, but wait because they would lose rows
 
     def save_manifest(self) -> None:
         self._claim.verify()
@@ -43,7 +44,7 @@ class Publisher:
         ]
 
     def publish(self, entries: list[Entry]) -> list[Entry]:
-        """Write these shards' files, but for those that would lose rows. Returns the shards that lack answers."""
+        """Write these shards' files, except those that would lose rows. Returns the shards that lack answers."""
         planner, held = self._planner, self._removals.held()
         entries = [entry for entry in entries if entry.shard.name not in planner.unreadable]
         if not entries:
@@ -119,17 +120,26 @@ class Publisher:
         """A file that was cut into other shards loses its old parts first, or its rows would show twice."""
         removable = self._removals.removable(self._planner.files)
         self._claim.verify()
-        storage.remove([storage.join(self._state.output, name) for name in (*_VERDICT, *removable)])
+        storage.remove([storage.join(self._state.output, name) for name in (*_END_MARKERS, *removable)])
         for name in removable:
             del self._planner.files[name]
 
 
-def record_failure(state: StateFolder, summary: Summary) -> None:
-    """Replace the last run's verdict, however early this one failed. Removing works on a full disk too."""
-    with suppress(OSError):
-        if storage.list_names(state.root) and not live_holder(state):
-            storage.remove([storage.join(state.output, name) for name in _VERDICT])
-            storage.write_bytes(storage.join(state.output, output.SUMMARY), _encoded(summary))
+@contextmanager
+def recording_failure(state: StateFolder, summary: Summary, progress: Progress) -> Iterator[None]:
+    """If the run fails, however early, replace the last run's summary. Removing it works on a full disk too."""
+    try:
+        yield
+    except (ConfigError, OutputBusyError):
+        raise
+    except Exception as error:
+        summary.error = storage.redact(str(error) if isinstance(error, MmpipeError | OSError) else repr(error))
+        summary.set_seconds(progress.timings())
+        with suppress(OSError):
+            if storage.list_names(state.root) and not live_holder(state):
+                storage.remove([storage.join(state.output, name) for name in _END_MARKERS])
+                storage.write_bytes(storage.join(state.output, output.SUMMARY), _encoded(summary))
+        raise
 
 
 def _encoded(summary: Summary) -> bytes:

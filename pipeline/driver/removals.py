@@ -1,6 +1,7 @@
 """Which published rows have left the input, and whether the output may lose them.
 
-Rows are counted by source, which is a file or a bundle: a large file that changes is cut into other shards.
+Rows are counted by source, which is a file or a bundle of small files, and not by shard, because a large file that
+changes is cut into different shards.
 """
 
 from collections import Counter
@@ -28,14 +29,14 @@ class Removals:
         self._manifest, self._unreadable, self._max_removed = manifest, unreadable, max_removed
         self.origin_of = origins(entry.shard for entry in manifest.entries.values())
         known = {output.part_name(name): entry for name, entry in (manifest.entries | stored.entries).items()}
-        self._standing = [
+        self._published = [
             Entry(known[name].shard, None, file.published) for name, file in files.items() if name in known
         ]
         self._sources = {name: self.origin_of(known[name].shard) if name in known else name for name in files}
         self._before: Counter[str] = Counter()
         for name, file in files.items():
             self._before[self._sources[name]] += (
-                _less_strays(file.rows, known[name].shard) if name in known else file.rows
+                _real_rows(file.rows, known[name].shard) if name in known else file.rows
             )
 
     def _shortfall(self) -> Counter[str]:
@@ -43,7 +44,7 @@ class Removals:
         now: Counter[str] = Counter()
         for name, entry in self._manifest.entries.items():
             if entry.indexed and name not in self._unreadable:
-                now[self.origin_of(entry.shard)] += _less_strays(entry.indexed.rows, entry.shard)
+                now[self.origin_of(entry.shard)] += _real_rows(entry.indexed.rows, entry.shard)
         return self._before - now
 
     def losses(self) -> Counter[str]:
@@ -74,7 +75,7 @@ class Removals:
     def manifest_to_save(self) -> Manifest:
         """A held file keeps its old record, by which the next run knows it if its input comes back."""
         held = self.held()
-        kept = {entry.shard.name: entry for entry in self._standing if self.origin_of(entry.shard) in held}
+        kept = {entry.shard.name: entry for entry in self._published if self.origin_of(entry.shard) in held}
         unread = {
             name: Entry(entry.shard)
             for name, entry in self._manifest.entries.items()
@@ -87,7 +88,7 @@ class Removals:
             return
         lost, total = losses.total(), self._before.total()
         removal = f"This run would remove {lost:,} of the output's {total:,} rows"
-        before = _formats([entry.shard for entry in self._standing])
+        before = _formats([entry.shard for entry in self._published])
         now = _formats([entry.shard for entry in self._manifest.entries.values()])
         if before - now and now - before:
             added = next(entry.shard for entry in self._manifest.entries.values() if _formats([entry.shard]) - before)
@@ -104,8 +105,8 @@ class Removals:
             )
 
 
-def _less_strays(rows: int, shard: Shard) -> int:
-    """A folder's metadata row whose picture is absent only stands in for the picture's own row."""
+def _real_rows(rows: int, shard: Shard) -> int:
+    """A shard's rows, without the error rows for pictures that a folder's metadata lists but that are missing."""
     return max(0, rows - sum(len(member.get("strays", ())) for member in shard.detail.get("members", ())))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from pipeline.state.manifest import Entry
 
@@ -22,6 +22,8 @@ _ADVICE = {
 @dataclass
 class Totals:
     """The whole input, whichever run worked on it."""
+
+    _STAGES: ClassVar[tuple[str, ...]] = ("start", "index", "group")
 
     shards: int = 0
     rows: int = 0
@@ -56,6 +58,10 @@ class Totals:
                 if entry.indexed.damage:
                     self.shards_failed[entry.shard.name] = entry.indexed.damage
         self.files_skipped = dict(left_out.most_common())
+
+    def set_seconds(self, seconds: Mapping[str, float]) -> None:
+        """The main stages are listed even if they did not run."""
+        self.seconds = dict.fromkeys(self._STAGES, 0.0) | {name: round(value, 2) for name, value in seconds.items()}
 
     @property
     def failure(self) -> str | None:
@@ -113,6 +119,8 @@ class Plan(Totals):
 
 @dataclass
 class Summary(Totals):
+    _STAGES = (*Totals._STAGES, "infer", "assemble")
+
     media_encoded: int = 0
     requests_generated: int = 0
     prompt_tokens: int = 0

@@ -16,9 +16,9 @@ class GpuGroup:
 
 def pinned(job: Job) -> Job:
     """`auto` looks at the cluster's GPUs, and a cluster at zero shows none."""
-    taps = [task.hidden_states for task in job.tasks.values() if not task.embedding]
-    layers = frozenset(layer for tap in taps if tap for layer in tap.layers)
-    chosen = "transformers" if why_no_hidden_states(layers, not all(taps)) else "vllm"
+    wanted = [task.hidden_states for task in job.tasks.values() if not task.embedding]
+    layers = frozenset(layer for states in wanted if states for layer in states.layers)
+    chosen = "transformers" if why_no_hidden_states(layers, not all(wanted)) else "vllm"
     backend = chosen if job.engine.backend == "auto" else job.engine.backend
     mode = "pool" if job.encoder.mode == "auto" else job.encoder.mode
     engine = replace(job.engine, backend=backend, replicas=job.engine.replicas or 1)

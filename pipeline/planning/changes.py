@@ -26,7 +26,7 @@ def stored_source(job: Job) -> dict[str, Any]:
 
 
 def spelled_as_stored(job: Job, stored: Manifest) -> Job:
-    """The background's spelling is part of the names of stored tables, and `white` is `#ffffff`."""
+    """Spell the background as the output did, so that changing `white` to `#ffffff` invalidates nothing."""
     media = replace(job.media, **stored.settings.get("media", {}))
     return replace(job, media=media) if media.background_rgb == job.media.background_rgb else job
 

@@ -8,12 +8,12 @@ from pipeline.state.folder import SUFFIX, StateFolder
 
 Result = TypeVar("Result")
 
-_MENDINGS = 8
+_RETRIES = 8
 
 
-def mending(state: StateFolder, say: Callable[[str], None], attempt: Callable[[], Result]) -> Result:
-    """Files are not checked ahead, which would slow every start. An attempt that meets damage begins again."""
-    for _ in range(_MENDINGS):
+def retry_after_damage(state: StateFolder, say: Callable[[str], None], attempt: Callable[[], Result]) -> Result:
+    """Checking every file first would slow each start, so an attempt that meets a damaged one starts again."""
+    for _ in range(_RETRIES):
         try:
             return attempt()
         except tables.DamagedFile as damage:

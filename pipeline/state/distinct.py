@@ -21,13 +21,13 @@ _COUNTS = ("media_unique", "requests_unique")
 
 
 def stored_counts(state: StateFolder, shards: Sequence[Indexed]) -> dict[str, int] | None:
-    """The last census, if it was of these very shards."""
+    """The last counts, if they were made from exactly these shards."""
     note = tables.read_note(state.path(_FILE))
     return note["counts"] if note and set(note["shards"]) == {indexed.asked_digest for indexed in shards} else None
 
 
 def count_distinct(state: StateFolder, shards: Sequence[Indexed], kept: int = KEPT) -> dict[str, int]:
-    """Reads only the shards that the stored census lacks, unless one that it counted is gone."""
+    """Reads only the shards that were not counted last time, unless one that was is gone."""
     uri = state.path(_FILE)
     digests = {indexed.asked_digest for indexed in shards}
     note = tables.read_note(uri)

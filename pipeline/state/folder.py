@@ -1,4 +1,4 @@
-"""Where run state lies, and its format version. docs/state.md describes the files."""
+"""Where run state lies, and its format version."""
 
 import errno
 import json

@@ -30,7 +30,7 @@ class Indexed:
     requests: int
     has_prompts: bool
     damage: str | None
-    retry: bool  # some rows could not be read for a passing reason
+    retry: bool  # some rows could not be read for a temporary reason
     marks_id: str | None = None  # names the table of its rows' clusters, in a job that marks copies
     reuse_id: str | None = None  # names its requests again, with the keys that near copies borrow
     marked_with: str | None = None  # hash of all the shards that those two were made from
@@ -60,7 +60,7 @@ class Published:
     layout: str  # hash of the index, settings and columns that it was written from
     digest: str  # of the file's bytes
     rows_failed: int
-    retry: bool  # it holds passing failures
+    retry: bool  # it holds temporary failures
     # Format version 1 did not record these three.
     rows: int = 0
     size: int | None = None  # bytes

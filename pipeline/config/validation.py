@@ -12,6 +12,7 @@ import os
 import re
 import typing
 from collections.abc import Mapping
+from numbers import Integral
 from types import NoneType
 from typing import Any, Literal
 
@@ -56,7 +57,7 @@ def _schema(hint: Any, metadata: Mapping[str, Any]) -> core_schema.CoreSchema:
     if NoneType in arguments:
         inner = _schema(functools.reduce(operator.or_, [kind for kind in arguments if kind is not NoneType]), metadata)
         return _first(lambda value: None if is_null(value) else value, core_schema.nullable_schema(inner))
-    if dataclasses.is_dataclass(hint):
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         keys = {
             own.name: core_schema.typed_dict_field(_schema(own.type, own.metadata), required=is_required(own))
             for own in dataclasses.fields(hint)
@@ -68,6 +69,7 @@ def _schema(hint: Any, metadata: Mapping[str, Any]) -> core_schema.CoreSchema:
     if origin is tuple:
         items = [_schema(item, {}) for item in arguments if item is not ...]
         return _first(_items, core_schema.tuple_schema(items, variadic_item_index=0 if ... in arguments else None))
+    schema: core_schema.CoreSchema
     if origin is Literal:
         expected, schema = f"one of {', '.join(arguments)}", _first(_text, core_schema.literal_schema(list(arguments)))
     elif hint == int | tuple[int, int]:
@@ -89,12 +91,14 @@ def _number(value: Any) -> Any:
     """None for what is not a number of a usable size."""
     if isinstance(value, Written):
         value = _written_number(value.strip())
+    if isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's too
+        value = int(value)
     return value if (type(value) is int or isinstance(value, float)) and abs(value) < 2**64 else None
 
 
 def _whole_number(value: Any) -> Any:
     number = _number(value)
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+    return int(number) if number is not None and number == int(number) else None
 
 
 def _written_number(text: str) -> int | float | None:

@@ -128,7 +128,7 @@ def ask(
 
 def _reading(job: Job, data: Any, folder: str, limit: int | None) -> Job:
     """The job, pointed at a copy of data that lies in memory."""
-    source = replace(job.input, limit=job.input.limit if limit is None else limit)
+    source = job_with_overrides(vars(job), limit=limit).input
     if data is None and source.uri == _NO_INPUT:
         raise ConfigError("Pass the data to ask about, or set input.uri.")
     if not (data is None or isinstance(data, str | os.PathLike)):

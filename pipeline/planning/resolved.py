@@ -59,7 +59,7 @@ class ResolvedJob:
     tasks: dict[str, Task]
 
     def __post_init__(self) -> None:
-        if self.model and self.model.states_context and not self.job.only_embeds:
+        if self.model and self.job.engine.max_context and self.model.states_context and not self.job.only_embeds:
             _refuse_long_context(self.job.engine, self.model)
 
     @classmethod

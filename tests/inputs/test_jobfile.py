@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 
+import pipeline
 from pipeline.config.jobfile import load_job, parse_setting
 from pipeline.errors import ConfigError
 from tests.inputs.helpers import write
@@ -118,6 +120,12 @@ def test_python_values_are_not_coerced():
     for overrides in ({"input.limit": "5"}, {"input.limit": True}, {"tasks.a.prompt": 12}, {"input.uri.x": 1}):
         with pytest.raises(ConfigError):
             load_job(JOB, overrides)
+
+
+def test_a_limit_passed_to_ask_is_checked_like_any_setting():
+    with pytest.raises(ConfigError, match=r"input\.limit must be a whole number of 1 or more, not 0"):
+        pipeline.ask(["a.png"], "What?", model="a/b", limit=0)
+    assert type(load_job(JOB, {"input.limit": np.int64(5)}).input.limit) is int
 
 
 def test_a_missing_file_or_equals_sign_is_named(tmp_path):

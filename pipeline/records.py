@@ -57,22 +57,23 @@ class Layout:
     """The tokens that replace one SLOT."""
 
     token_ids: tuple[int, ...]
-    embed_token: int  # each occurrence takes one embedding row, in order
+    embed_token: int  # each occurrence takes the embedding's next token
     grid: tuple[int, ...]  # the family's own description of the shape, such as tile rows and columns
 
     @property
     def rows(self) -> int:
+        """The tokens of the embedding."""
         return self.token_ids.count(self.embed_token)
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """One image or clip, resized and cut up for its tower."""
+    """One image or clip, resized and cut up for the encoder."""
 
     kind: MediaKind
     data: np.ndarray  # uint8; each family documents its shape
     grid: tuple[int, ...]  # as in Layout
-    rows: int  # embedding rows that the tower will return
+    rows: int  # the tokens of its embedding
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class MediaInput:
 
     key: str  # embedding key: engines cache under it
     info: MediaInfo
-    # Embedded: [rows, hidden] float32, float16, or bfloat16 bits as uint16.
+    # Embedded: [tokens, hidden] float32, float16, or bfloat16 bits as uint16.
     # Otherwise decoded media: [height, width, 3] uint8, or [samples] float32 mono at 16 kHz.
     data: np.ndarray
     embedded: bool

@@ -25,7 +25,7 @@ class EngineSpec:
     config: EngineConfig
     backend: str
     device: Literal["cpu", "gpu"]
-    embedded: bool  # True takes embeddings; False takes decoded media and runs the stock tower
+    embedded: bool  # True takes embeddings; False takes decoded media and runs the stock encoder
     context_length: int
     max_media: int  # the most images and clips in one prompt
     max_media_tokens: int  # the longest layout of one of them

@@ -1,4 +1,4 @@
-"""Stands where the engine would, in a job that asks only for the tower's embeddings."""
+"""Stands where the engine would, in a job that asks only for the encoder's embeddings."""
 
 from collections.abc import Sequence
 from typing import NoReturn

@@ -23,11 +23,11 @@ _EMBEDDING_DTYPES = ("float32", "float16", "uint16")
 
 @dataclass(frozen=True)
 class Placed:
-    """One embedding and its place in the prompt, from its first row's token to its last."""
+    """One embedding and its place in the prompt, from its first token to its last."""
 
     media: MediaInput
     offset: int
-    is_row: tuple[bool, ...]  # False at the separators in between
+    is_embedded: tuple[bool, ...]  # False at the separators in between
     grid: tuple[int, ...]
 
 
@@ -75,9 +75,9 @@ def lay_out(family: Family, spec: EngineSpec, prompt: Prompt) -> tuple[list[int]
                 "bad_embedding",
                 f"The embedding is {media.data.dtype} {media.data.shape}, but must be floats {shape}.",
             )
-        is_row = [token == layout.embed_token for token in layout.token_ids]
-        first, end = is_row.index(True), len(is_row) - is_row[::-1].index(True)
-        placed.append(Placed(media, offset + first, tuple(is_row[first:end]), layout.grid))
+        is_embedded = [token == layout.embed_token for token in layout.token_ids]
+        first, end = is_embedded.index(True), len(is_embedded) - is_embedded[::-1].index(True)
+        placed.append(Placed(media, offset + first, tuple(is_embedded[first:end]), layout.grid))
     return token_ids, placed
 
 
@@ -95,7 +95,7 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((cut for stop in stops if (cut := text.find(stop)) >= 0), default=None)]
 
 
-class Answer:
+class CompletionBuilder:
     """Collects one request's tokens and decides where they end, so that all engines end alike."""
 
     def __init__(self, family: Family, sampling: Sampling) -> None:

@@ -44,7 +44,7 @@ class Family(ABC):
 
     name: str
     has_tower: bool = True  # False for models that only stock vLLM can encode for
-    patches_per_row: int = 4  # the tower's work for one embedding row; it sizes the queues
+    patches_per_row: int = 4  # the encoder's patches for one token of an embedding; it sizes the queues
     size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
     takes_lora: ClassVar[bool] = True
     takes_pipeline_stages: ClassVar[bool] = True
@@ -94,7 +94,7 @@ class Family(ABC):
         return media
 
     def load_tower(self, device: torch.device, dtype: torch.dtype) -> Tower:
-        """Load the tower and projector, and no other weights, from tower.py beside the family's module."""
+        """Load the encoder and projector, and no other weights, from tower.py beside the family's module."""
         package = type(self).__module__.rpartition(".")[0]
         return import_module(f"{package}.tower").load(self, device, dtype)
 

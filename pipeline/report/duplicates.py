@@ -39,7 +39,7 @@ class Duplicates:
 class KeyCounter:
     """Counts keys in bounded memory, and exactly while fewer than `kept` are distinct.
 
-    Beyond that, the smallest keys give the census's estimate of how many are distinct, and a Misra-Gries summary
+    Beyond that, the smallest keys give an estimate of how many are distinct, and a Misra-Gries summary
     holds every key that makes up more than one part in `kept` of the whole.
     """
 

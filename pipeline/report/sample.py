@@ -26,7 +26,7 @@ _INPUT_COLUMNS = 6
 
 
 @dataclass(frozen=True)
-class Answer:
+class ShownAnswer:
     task: str
     text: str | None
     error: str | None
@@ -38,7 +38,7 @@ class Answer:
 class SampleRow:
     row_id: str
     media: RowMedia
-    answers: list[Answer]
+    answers: list[ShownAnswer]
     inputs: dict[str, str]  # the row's own prompt and columns
 
 
@@ -118,8 +118,8 @@ def _records(rows: pa.Table) -> list[dict[str, Any]]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _answer(task: str, text: str | None, info: dict[str, Any]) -> Answer:
+def _answer(task: str, text: str | None, info: dict[str, Any]) -> ShownAnswer:
     probability = dict(info.get("probabilities") or ()).get(text)
-    return Answer(
+    return ShownAnswer(
         task, text, info["error"] and info["error"]["message"], probability, info["finish_reason"] == "length"
     )

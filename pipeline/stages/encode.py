@@ -33,7 +33,7 @@ def let_idle_threads_sleep() -> None:
 
 
 class Encoder:
-    """Called from several threads at once, so that the tower's batches fill across parcels."""
+    """Called from several threads at once, so that the encoder's batches fill across parcels."""
 
     def __init__(
         self,
@@ -61,17 +61,18 @@ class Encoder:
     def __call__(self, parcel: Parcel) -> Parcel:
         with self._lock:
             futures = [
-                [self._submit(info.key, media) for info, media in zip(item.infos, item.media, strict=False)]
+                [self._submit(info.key, media) for info, media in zip(item.infos, item.prepared, strict=False)]
                 for item in parcel.items
             ]
         wait(chain.from_iterable(futures))  # once, where each result would wake this thread
         for item, embeddings in zip(parcel.items, futures, strict=True):
+            item.prepared = []
             try:
                 item.media = [embedding.result() for embedding in embeddings]
                 if self._pools:
                     item.media = list(map(pool, item.media))
             except RowError as error:
-                item.media, item.error = [], error
+                item.error = error
         with self._lock:
             self._cache_finished(info.key for item in parcel.items for info in item.infos)
             encoded, busy = self._runner.encoded, self._runner.busy_seconds

@@ -168,7 +168,7 @@ class Generator:
             self._unstored.append(result | {"key": request.key, "run": self._run, "time": time.time()})
 
         await asyncio.gather(*map(settle, item.requests))
-        if not self._engine.spec.embedded:  # the tower is inside the engine, which is handed each one once
+        if not self._engine.spec.embedded:  # the encoder is inside the engine, which is handed each one once
             counts["media_encoded"] += len({part.key for part in media})
 
     async def _ask_together(self, primers: Primers, request: Request, media: tuple[MediaInput, ...]) -> Answer:

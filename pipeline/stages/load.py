@@ -2,28 +2,32 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
 
 from pipeline.errors import RowError, ShardError
 from pipeline.io import tables
 from pipeline.media import decode
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
-from pipeline.records import EXAMPLE, MediaInfo, Request, Shard
+from pipeline.records import EXAMPLE, MediaInfo, Prepared, Request, Shard
 from pipeline.stages.parcels import Item, Order, Parcel
 from pipeline.stages.prefixes import find_sharing
 from pipeline.stages.scan import fetch_media
 from pipeline.state.folder import StateFolder
+
+Media = TypeVar("Media")
 
 PARCEL_PATCHES = 32_768  # about 25 MB of pixels
 PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
 _NEIGHBOURS = 4  # items of the parcel before, which show what even a parcel of one item shares
 
 
-def _parcel_rows(family: Family, patches: int) -> int:
-    """The embedding rows at which a parcel closes."""
+def _parcel_tokens(family: Family, patches: int) -> int:
+    """The tokens of embeddings at which a parcel closes."""
     return min(patches // family.patches_per_row, PARCEL_BYTES // (2 * family.hidden_size))
 
 
@@ -52,17 +56,17 @@ class MediaReader:
 
     def _batches(self, family: Family, items: Iterator[Item], most_requests: int) -> Iterator[tuple[list[Item], bool]]:
         """Each parcel's items, and whether it is the last."""
-        most_rows = _parcel_rows(family, self.parcel_patches)
+        most_tokens = _parcel_tokens(family, self.parcel_patches)
         batch: list[Item] = []
-        rows = requests = size = 0
+        tokens = requests = size = 0
         for item in items:
-            if rows >= most_rows or requests >= most_requests or size >= PARCEL_BYTES:
+            if tokens >= most_tokens or requests >= most_requests or size >= PARCEL_BYTES:
                 yield batch, False
-                batch, rows, requests, size = [], 0, 0, 0
+                batch, tokens, requests, size = [], 0, 0, 0
             batch.append(item)
-            rows += sum(family.layout(info).rows for info in item.infos)
+            tokens += sum(family.layout(info).rows for info in item.infos)
             requests += len(item.requests)
-            size += sum(map(len, item.media))
+            size += sum(map(len, item.files))
         yield batch, True
 
     def _readable_items(
@@ -122,19 +126,31 @@ class Preparer:
 
     def __call__(self, parcel: Parcel) -> Parcel:
         started, modules = time.perf_counter(), len(sys.modules)
-        prepared: dict[str, Any] = {}  # items may share a picture, such as an example's
+        decoded: dict[str, np.ndarray] = {}
+        prepared: dict[str, Prepared] = {}
         for item in parcel.items:
             try:
-                for data, info in zip(item.media, item.infos, strict=True):
-                    if info.key not in prepared:
-                        prepared[info.key] = self._prepare(data, info)
-                item.media = [prepared[info.key] for info in item.infos]
+                if self.for_tower:
+                    item.prepared = _once_each(item, self._prepare, prepared)
+                else:
+                    item.media = _once_each(item, self._decode, decoded)
             except RowError as error:
-                item.media, item.error = [], error
+                item.error = error
+            item.files = []
             if len(sys.modules) > modules:  # a new worker has imported torch, which counts as loading
                 started, modules = time.perf_counter(), len(sys.modules)
         return _timed(parcel, "prepare", started)
 
-    def _prepare(self, data: bytes, info: MediaInfo) -> Any:
-        media = decode(data, info.kind, self.resolved.job.media)
-        return self.resolved.family.prepare(media, info) if self.for_tower else media
+    def _decode(self, data: bytes, info: MediaInfo) -> np.ndarray:
+        return decode(data, info.kind, self.resolved.job.media)
+
+    def _prepare(self, data: bytes, info: MediaInfo) -> Prepared:
+        return self.resolved.family.prepare(self._decode(data, info), info)
+
+
+def _once_each(item: Item, convert: Callable[[bytes, MediaInfo], Media], done: dict[str, Media]) -> list[Media]:
+    """Items may share a picture, such as an example's."""
+    for data, info in zip(item.files, item.infos, strict=True):
+        if info.key not in done:
+            done[info.key] = convert(data, info)
+    return [done[info.key] for info in item.infos]

@@ -89,7 +89,7 @@ def layouts(entries: Iterable[Entry], columns: pa.Schema) -> dict[str, str]:
 class Joined:
     table: pa.Table
     answered: np.ndarray  # for each row, whether every task has its answer or error
-    retry: bool  # some failures are passing ones
+    retry: bool  # some failures are temporary
 
 
 @dataclass(frozen=True)

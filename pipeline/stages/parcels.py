@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from pipeline.errors import RowError
     from pipeline.planning.resolved import ResolvedJob
-    from pipeline.records import MediaInfo, Request, Shard
+    from pipeline.records import MediaInfo, Prepared, Request, Shard
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,10 @@ class Item:
 
     infos: list[MediaInfo]
     requests: list[Request]
-    # One for each of `infos`: encoded bytes, then Prepared or decoded media, then embeddings.
-    media: list[Any] = field(default_factory=list)
+    # Each stage empties the list that it reads, and fills a later one with an entry for each of `infos`.
+    files: list[bytes] = field(default_factory=list)
+    prepared: list[Prepared] = field(default_factory=list)  # for the encoder pool, if there is one
+    media: list[np.ndarray] = field(default_factory=list)  # for the engine, as MediaInput.data
     error: RowError | None = None
 
 

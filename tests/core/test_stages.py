@@ -14,6 +14,7 @@ import pytest
 
 from pipeline.config.jobfile import load_job
 from pipeline.io import tables
+from pipeline.media import decode
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Prompt
 from pipeline.sources import discover
@@ -21,7 +22,7 @@ from pipeline.stages.encode import Encoder
 from pipeline.stages.group import MAX_PROMPTS, Grouper
 from pipeline.stages.index import Indexer
 from pipeline.stages.load import MediaReader, Preparer
-from pipeline.stages.parcels import Item, Parcel, pack, unpack
+from pipeline.stages.parcels import Order, Parcel, pack, unpack
 from pipeline.state.distinct import count_distinct
 from pipeline.state.folder import StateFolder
 from pipeline.tasks.choices import choice_probabilities
@@ -45,6 +46,10 @@ def group(plan, folder):
     grouper = Grouper(plan.resolved, plan.state, "run", 1, str(folder))
     requests = pa.concat_tables(grouper.read((at, part.requests_id)) for at, part in enumerate(plan.indexed))
     return grouper.gather(grouper.make_items(grouper.drop_answered(requests)))
+
+
+def read(plan, work, **options):
+    return list(MediaReader(plan.state, **options)(Order(0, plan.resolved, "run", 100, [(plan.shards[0], work.uri)])))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +102,7 @@ def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib
     [work] = group(plan, tmp_path / "work")
     encoder = Encoder(plan.resolved, "cpu")
     try:
-        fetched = MediaReader(plan.resolved, plan.state, 1)((plan.shards[0], work.uri))
+        fetched = read(plan, work, parcel_patches=plan.resolved.family.patches_per_row)
         first, second = (encoder(Preparer(plan.resolved, True)(parcel)) for parcel in fetched)
     finally:
         encoder.close()
@@ -106,20 +111,45 @@ def test_the_encoder_reuses_pictures_that_items_share(tmp_path, index, cache_mib
     assert second.items[0].media[0].flags.owndata == bool(cache_mib)  # or it would keep its whole batch cached
 
 
-def test_a_workers_imports_are_not_counted_as_resizing(monkeypatch):
-    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+@pytest.mark.parametrize("pooled", [True, False])
+def test_an_item_carries_its_media_in_one_form_at_a_time(tmp_path, index, pooled):
+    write_shard(tmp_path / "in/a.parquet", [1, 2])
+    plan = index()
+    [parcel] = read(plan, *group(plan, tmp_path / "work"))
+    good, bad = parcel.items
+    pixels = decode(good.files[0], "image", plan.resolved.job.media)
+    bad.files = [bad.files[0][:20]]
+    Preparer(plan.resolved, pooled)(parcel)
+    assert (bad.error.code, bad.files, bad.prepared, bad.media) == ("undecodable", [], [], [])
+    assert (good.error, good.files, len(good.prepared), len(good.media)) == (None, [], pooled, not pooled)
+    if pooled:
+        encoder = Encoder(plan.resolved, "cpu")
+        encoder(parcel)
+        encoder.close()
+        family = plan.resolved.family
+        assert (good.prepared, good.media[0].shape) == ([], (family.layout(good.infos[0]).rows, family.hidden_size))
+    else:
+        assert np.array_equal(good.media[0], pixels)
 
-    def prepare(*_):
+
+def test_a_workers_imports_are_not_counted_as_resizing(tmp_path, index, monkeypatch):
+    write_shard(tmp_path / "in/a.parquet", [1, 2, 3])
+    plan = index()
+    [work] = group(plan, tmp_path / "work")
+    prepare, clock = Preparer(plan.resolved, True), SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    prepare(*read(plan, work))  # so that nothing real is left to import
+
+    def decode_in_a_second(*arguments):
         clock.now += 1 if "a_large_library" in sys.modules else 100
         monkeypatch.setitem(sys.modules, "a_large_library", sys)
+        return decode(*arguments)
 
     monkeypatch.setattr("pipeline.stages.load.time", clock)
-    monkeypatch.setattr(Preparer, "_prepare", prepare)
-    parcels = [Parcel([Item([SimpleNamespace(key=key)], [], [b""]) for key in "abc"]) for _ in range(2)]
-    assert [Preparer(None, True)(parcel).busy["prepare"] for parcel in parcels] == [2, 3]
+    monkeypatch.setattr("pipeline.stages.load.decode", decode_in_a_second)
+    assert [prepare(*read(plan, work)).busy["prepare"] for _ in range(2)] == [2, 3]
 
 
-def test_the_census_is_exact_when_small_and_close_when_large(tmp_path, index):
+def test_the_count_of_distinct_media_is_exact_when_small_and_close_when_large(tmp_path, index):
     write_shard(tmp_path / "in/a.parquet", list(range(600)))
     write_shard(tmp_path / "in/b.parquet", list(range(400, 1000)))
     plan = index()

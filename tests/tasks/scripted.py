@@ -1,6 +1,6 @@
 """An engine that writes `engine.args.script` token by token, from wherever the prompt has got to in it."""
 
-from pipeline.engines.requests import Answer
+from pipeline.engines.requests import CompletionBuilder
 from pipeline.records import SLOT
 from tests.support.stand_in import StandIn
 
@@ -15,7 +15,7 @@ class Scripted(StandIn):
             for count in range(len(script))
             if list(prompt.token_ids[len(prompt.token_ids) - count :]) == script[:count]
         )
-        answer = Answer(self.family, sampling)
+        answer = CompletionBuilder(self.family, sampling)
         for token in script[said:][: sampling.max_tokens]:
             answer.add(token)
         return answer.finish(prompt.token_ids)

@@ -107,7 +107,7 @@ def test_every_missing_weight_is_named(name):
     whole = family.weights
     for missing in whole:
         family.weights = {key: weight for key, weight in whole.items() if key != missing}
-        with pytest.raises(MmpipeError, match=f"lacks the tower weight {missing}"):
+        with pytest.raises(MmpipeError, match=f"lacks the encoder weight {missing}"):
             family.load_tower(CPU, torch.float32)
 
 
@@ -116,7 +116,7 @@ def test_an_unexpected_weight_is_named(name):
     family = family_of(name)
     extra = next(iter(family.weights)) + "_scale"
     family.weights[extra] = torch.ones(1)
-    with pytest.raises(MmpipeError, match=f"unexpected tower weight {extra}"):
+    with pytest.raises(MmpipeError, match=f"unexpected encoder weight {extra}"):
         family.load_tower(CPU, torch.float32)
 
 

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from pipeline.engines.transformers.language import LanguageModel
-    from pipeline.engines.transformers.queue import Request
+    from pipeline.engines.transformers.queue import QueuedCall
 
 
 @torch.inference_mode()
-def run_batch(language: LanguageModel, requests: Sequence[Request]) -> None:
+def run_batch(language: LanguageModel, requests: Sequence[QueuedCall]) -> None:
     """Settles each request as soon as it ends."""
     model, device = language.model, language.device
     width = max(len(request.token_ids) for request in requests)
@@ -41,12 +41,12 @@ def run_batch(language: LanguageModel, requests: Sequence[Request]) -> None:
             past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
-            output_hidden_states=any(request.tap for request in requests),
+            output_hidden_states=any(request.states for request in requests),
         )
         for row, request in enumerate(requests):
-            if request.tap:
-                places = [gaps[row] + at for at in request.tap.positions(request.token_ids)]
-                states = torch.stack([output.hidden_states[layer][row, places] for layer in request.tap.layers])
+            if request.states:
+                places = [gaps[row] + at for at in request.states.positions(request.token_ids)]
+                states = torch.stack([output.hidden_states[layer][row, places] for layer in request.states.layers])
                 request.settle(states.float().cpu().numpy())
         cache = output.past_key_values
         tokens = _step(requests, _within_schemas(requests, output.logits[:, -1].float()).log_softmax(-1))
@@ -64,7 +64,7 @@ def run_batch(language: LanguageModel, requests: Sequence[Request]) -> None:
         embeddings = model.get_input_embeddings()(tokens[:, None])
 
 
-def _embed(language: LanguageModel, requests: Sequence[Request], gaps: Sequence[int]) -> torch.Tensor:
+def _embed(language: LanguageModel, requests: Sequence[QueuedCall], gaps: Sequence[int]) -> torch.Tensor:
     token_ids = torch.tensor([[0] * gap + request.token_ids for request, gap in zip(requests, gaps, strict=True)])
     table = language.model.get_input_embeddings()
     # A placeholder's id may lie outside the table. Its row is overwritten anyway.
@@ -74,12 +74,12 @@ def _embed(language: LanguageModel, requests: Sequence[Request], gaps: Sequence[
         for item in request.placed:
             if item.media.key not in copies:
                 copies[item.media.key] = as_tensor(item.media.data, embeddings.dtype, language.device)
-            places = torch.tensor(item.is_row).nonzero()[:, 0] + gap + item.offset
+            places = torch.tensor(item.is_embedded).nonzero()[:, 0] + gap + item.offset
             embeddings[row, places.to(language.device)] = copies[item.media.key]
     return embeddings
 
 
-def _within_schemas(requests: Sequence[Request], logits: torch.Tensor) -> torch.Tensor:
+def _within_schemas(requests: Sequence[QueuedCall], logits: torch.Tensor) -> torch.Tensor:
     for row, request in enumerate(requests):
         if request.sampling.schema:
             from pipeline.engines.transformers.guide import Guide
@@ -92,7 +92,7 @@ def _within_schemas(requests: Sequence[Request], logits: torch.Tensor) -> torch.
     return logits
 
 
-def _step(requests: Sequence[Request], logprobs: torch.Tensor) -> torch.Tensor:
+def _step(requests: Sequence[QueuedCall], logprobs: torch.Tensor) -> torch.Tensor:
     """Give each request its next token, or its scores."""
     best, tokens = logprobs.max(-1)
     if sampled := [row for row, request in enumerate(requests) if request.sampling.temperature > 0]:
@@ -116,7 +116,7 @@ def _step(requests: Sequence[Request], logprobs: torch.Tensor) -> torch.Tensor:
     return tokens
 
 
-def _sample(requests: Sequence[Request], logprobs: torch.Tensor) -> torch.Tensor:
+def _sample(requests: Sequence[QueuedCall], logprobs: torch.Tensor) -> torch.Tensor:
     """Each request draws from its own generator, so its sample does not depend on its neighbours."""
     vocabulary = logprobs.shape[1]
     settings = [

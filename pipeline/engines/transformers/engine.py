@@ -13,7 +13,7 @@ from pipeline.engines.base import Engine
 from pipeline.engines.requests import check_tokens, lay_out
 from pipeline.engines.startup import cpu_threads, family_module, one_line, refuse_unknown_arguments
 from pipeline.engines.transformers.lora import Adapters
-from pipeline.engines.transformers.queue import Request, RequestQueue
+from pipeline.engines.transformers.queue import QueuedCall, RequestQueue
 from pipeline.errors import ConfigError, EngineDeadError, MmpipeError, RowError
 from pipeline.records import Sampling
 
@@ -97,16 +97,20 @@ class TransformersEngine(Engine):
         return await self._ask(prompt, Sampling(max_tokens=1), list(candidates))
 
     async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
-        return await self._ask(prompt, Sampling(max_tokens=1), tap=tap)
+        return await self._ask(prompt, Sampling(max_tokens=1), states=tap)
 
     async def _ask(
-        self, prompt: Prompt, sampling: Sampling, candidates: list[int] | None = None, tap: StateSelection | None = None
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        candidates: list[int] | None = None,
+        states: StateSelection | None = None,
     ) -> Any:
         if self._thread is None:
             raise EngineDeadError("The transformers engine is not running.")
         token_ids, placed = lay_out(self.family, self.spec, prompt)
         max_tokens = min(sampling.max_tokens, self.spec.context_length - len(token_ids))
-        request = Request(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, candidates, tap)
+        request = QueuedCall(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, candidates, states)
         self._queue.put(request)
         return await asyncio.wrap_future(request.future)
 
@@ -143,7 +147,7 @@ class TransformersEngine(Engine):
             self._queue.close(failure)
 
 
-def _run_within_memory(language: LanguageModel, batch: list[Request]) -> None:
+def _run_within_memory(language: LanguageModel, batch: list[QueuedCall]) -> None:
     """A batch that does not fit runs again as two halves."""
     import torch
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pipeline.engines.requests import Answer
+from pipeline.engines.requests import CompletionBuilder
 
 if TYPE_CHECKING:
     from pipeline.engines.requests import Placed
@@ -21,7 +21,7 @@ _LINGER_SECONDS = 0.005
 
 
 @dataclass(eq=False)
-class Request:
+class QueuedCall:
     family: Family
     token_ids: list[int]
     placed: list[Placed]
@@ -29,14 +29,14 @@ class Request:
     sampling: Sampling
     max_tokens: int  # what the context leaves of Sampling.max_tokens
     candidates: list[int] | None = None  # set to score instead of generating
-    tap: StateSelection | None = None  # set to read hidden states instead
+    states: StateSelection | None = None  # set to read hidden states instead
     future: Future[Any] = field(default_factory=Future)
 
     def __post_init__(self) -> None:
         self.rewind()
 
     def rewind(self) -> None:
-        self.answer = Answer(self.family, self.sampling)
+        self.answer = CompletionBuilder(self.family, self.sampling)
         self.random = random.Random(self.sampling.seed)
         self.guide: Guide | None = None
 
@@ -52,12 +52,12 @@ class RequestQueue:
     def __init__(self, max_requests: int, max_tokens: int) -> None:
         self._max_requests = max_requests
         self._max_tokens = max_tokens
-        self._waiting: list[Request] = []
+        self._waiting: list[QueuedCall] = []
         self._changed = threading.Condition()
-        self._running: list[Request] = []
+        self._running: list[QueuedCall] = []
         self._failure: Exception | None = None
 
-    def put(self, request: Request) -> None:
+    def put(self, request: QueuedCall) -> None:
         with self._changed:
             if self._failure:
                 raise self._failure
@@ -72,7 +72,7 @@ class RequestQueue:
                 request.settle(self._failure)
             self._changed.notify()
 
-    def take(self, padding_limit: int | None) -> list[Request]:
+    def take(self, padding_limit: int | None) -> list[QueuedCall]:
         """Wait for a batch: the oldest request and those most like it. It is empty once closed."""
         with self._changed:
             self._running = []
@@ -89,7 +89,7 @@ class RequestQueue:
                     self._changed.wait()
             return self._running
 
-    def _gather(self, padding_limit: int | None) -> list[Request]:
+    def _gather(self, padding_limit: int | None) -> list[QueuedCall]:
         oldest, *others = self._waiting
         others.sort(key=lambda request: abs(len(request.token_ids) - len(oldest.token_ids)))
         batch = [oldest]
@@ -98,7 +98,7 @@ class RequestQueue:
                 batch.append(request)
         return batch
 
-    def _fits(self, batch: list[Request], padding_limit: int | None) -> bool:
+    def _fits(self, batch: list[QueuedCall], padding_limit: int | None) -> bool:
         if len(batch) > self._max_requests:
             return False
         lengths = [len(request.token_ids) for request in batch]

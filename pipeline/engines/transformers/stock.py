@@ -1,4 +1,4 @@
-"""The reference for comparisons: transformers' own processor, tower and `generate`, one request at a time."""
+"""The reference for comparisons: transformers' own processor, encoder and `generate`, one request at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from pipeline.engines.requests import Answer
+from pipeline.engines.requests import CompletionBuilder
 
 if TYPE_CHECKING:
     from pipeline.checks.local_answers import Case
@@ -75,7 +75,7 @@ class StockModel:
                 return_dict_in_generate=True,
             )
         prompt_ids = inputs["input_ids"][0].tolist()
-        answer = Answer(self.family, case.sampling)
+        answer = CompletionBuilder(self.family, case.sampling)
         for token, logits in zip(output.sequences[0, len(prompt_ids) :].tolist(), output.logits, strict=True):
             likeliest = logits[0].float().log_softmax(-1).topk(case.sampling.logprobs)
             answer.add(token, dict(zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)))

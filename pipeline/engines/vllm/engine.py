@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import Engine
-from pipeline.engines.requests import Answer, as_tensor, check_prompt, check_tokens, lay_out
+from pipeline.engines.requests import CompletionBuilder, as_tensor, check_prompt, check_tokens, lay_out
 from pipeline.engines.vllm import lora, settings, tuning
 from pipeline.engines.vllm.launch import Launch, preload
 from pipeline.errors import ConfigError, EngineDeadError, RowError
@@ -143,9 +143,9 @@ class VllmEngine(Engine):
 
         items = []
         for item in placed:
-            if (rows := self._tensors.get(item.media.key)) is None:
-                rows = self._tensors[item.media.key] = as_tensor(item.media.data, dtype)
-            items.append(Embedding(rows, item.offset, item.is_row, item.grid))
+            if (values := self._tensors.get(item.media.key)) is None:
+                values = self._tensors[item.media.key] = as_tensor(item.media.data, dtype)
+            items.append(Embedding(values, item.offset, item.is_embedded, item.grid))
         return token_ids, items
 
     def _decoded(self, prompt: Prompt) -> tuple[list[int], list[Any]]:
@@ -163,7 +163,7 @@ class VllmEngine(Engine):
         sampling: Sampling,
         scored: list[int] | None = None,
         primer: bool = False,
-    ) -> tuple[Answer, Any]:
+    ) -> tuple[CompletionBuilder, Any]:
         """The answer, and vLLM's last output."""
         llm = self._running()
         adapted = None if adapter is None else self._launch.adapters[adapter]
@@ -171,7 +171,7 @@ class VllmEngine(Engine):
             params = self._params(sampling, scored)
             params.extra_args = {tuning.PRIMER: True} if primer else None
             for _ in range(_ATTEMPTS):
-                answer = Answer(self.family, sampling)
+                answer = CompletionBuilder(self.family, sampling)
                 rendered, number = await self._render(llm, request), str(next(self._numbers))
                 async with aclosing(llm.generate(rendered, params, number, lora_request=adapted)) as outputs:
                     async for output in outputs:

@@ -29,9 +29,9 @@ _Model = TypeVar("_Model", bound=type)
 class Embedding:
     """One item of a request's `multi_modal_data`."""
 
-    rows: torch.Tensor  # [rows, hidden], in the model's dtype
+    values: torch.Tensor  # [tokens, hidden], in the model's dtype
     offset: int
-    is_row: tuple[bool, ...]
+    is_embedded: tuple[bool, ...]
     grid: tuple[int, ...]
 
 
@@ -85,7 +85,7 @@ class Info(BaseProcessingInfo):
 
 
 class NoDummies(BaseDummyInputsBuilder):
-    """There is no tower to profile or warm up."""
+    """There is no encoder to profile or warm up."""
 
     def get_dummy_text(self, mm_counts: Mapping[str, int]) -> str:
         return ""
@@ -115,7 +115,7 @@ class Processor(BaseMultiModalProcessor):
         )
 
     def _fields(self, item: Embedding) -> MultiModalKwargsItem:
-        fields = {"embeddings": MultiModalFieldElem(item.rows, MultiModalBatchedField())}
+        fields = {"embeddings": MultiModalFieldElem(item.values, MultiModalBatchedField())}
         if name := self.info.model.grid_field:
             # After a prefix-cache hit the workers get only the fields that stay on the CPU.
             fields[name] = MultiModalFieldElem(torch.tensor(item.grid), MultiModalBatchedField(keep_on_cpu=True))
@@ -123,8 +123,8 @@ class Processor(BaseMultiModalProcessor):
 
 
 def _place(item: Embedding) -> PlaceholderRange:
-    mask = None if all(item.is_row) else torch.tensor(item.is_row)
-    return PlaceholderRange(offset=item.offset, length=len(item.is_row), is_embed=mask)
+    mask = None if all(item.is_embedded) else torch.tensor(item.is_embedded)
+    return PlaceholderRange(offset=item.offset, length=len(item.is_embedded), is_embed=mask)
 
 
 def _without_sent(

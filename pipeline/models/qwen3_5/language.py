@@ -32,7 +32,7 @@ class Language(LanguageModel):
         return model, report
 
     def positions(self, length: int, placed: Sequence[Placed]) -> torch.Tensor:
-        """M-RoPE: an image's rows get (frame, row, column), and text resumes after the longest axis."""
+        """M-RoPE: an image's tokens get (frame, row, column), and text resumes after the longest axis."""
         merge = self.model.config.vision_config.spatial_merge_size
         pieces = []
         done = position = 0
@@ -42,7 +42,7 @@ class Language(LanguageModel):
             frames, height, width = item.grid
             axes = (frames, height // merge, width // merge)
             pieces.append(torch.cartesian_prod(*map(torch.arange, axes)).T + position + text)
-            done = item.offset + len(item.is_row)
+            done = item.offset + len(item.is_embedded)
             position += text + max(axes)
         pieces.append(torch.arange(position, position + length - done).expand(3, -1))
         return torch.cat(pieces, dim=1)

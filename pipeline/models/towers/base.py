@@ -1,4 +1,4 @@
-"""What a tower provides: prepared uint8 media in, the language model's embedding rows out."""
+"""A tower is a model's vision or audio encoder with its projector: prepared uint8 media in, embeddings out."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Tower(ABC):
 
     @abstractmethod
     def encode(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
-        """The items' rows end to end, as [rows, hidden]. It never waits for the device.
+        """The items' embeddings end to end, as [tokens, hidden]. It never waits for the device.
 
         The items are of one kind, and `data` holds their bytes end to end, on the device.
         """
 
     @torch.inference_mode()
     def embed(self, items: Sequence[Prepared]) -> list[torch.Tensor]:
-        """Each item's rows, from one batch of one kind. `TowerRunner` is the way to encode many."""
+        """Each item's embedding, from one batch of one kind. `TowerRunner` is the way to encode many."""
         rows = self.encode(join_bytes(items).to(self.device), items)
         return list(rows.split([item.rows for item in items]))
 

@@ -18,7 +18,7 @@ CUBIC_SHARPNESS = -0.75  # the constant of torch's bicubic interpolation
 
 
 class Grids:
-    """Patches are ordered so that each square of merge * merge is consecutive, ready to become one row."""
+    """Patches are ordered so that each square of merge * merge is consecutive, ready to become one token."""
 
     def __init__(self, sizes: Sequence[tuple[int, ...]], merge: int, device: torch.device) -> None:
         """`sizes` holds each image's height and width in patches."""

@@ -1,4 +1,4 @@
-"""From uint8 pixels to patch embeddings, and from patches to merged rows."""
+"""From uint8 pixels to patch embeddings, and from patches to merged tokens."""
 
 from __future__ import annotations
 
@@ -48,6 +48,6 @@ class PatchEmbedding:
 
 
 def merge_neighbours(x: torch.Tensor, side: int, merge: int) -> torch.Tensor:
-    """[tiles, side * side, width] to one row for each square of merge * merge patches."""
+    """[tiles, side * side, width] to one token for each square of merge * merge patches."""
     squares = x.unflatten(1, (side // merge, merge, side // merge, merge)).transpose(2, 3)
     return squares.reshape(-1, merge * merge * x.shape[-1])

@@ -70,7 +70,7 @@ class TowerRunner:
         self._gatherer.start()
 
     def submit(self, prepared: Prepared) -> Future[np.ndarray]:
-        """The item's [rows, hidden] embedding: float32, float16, or bfloat16 bits as uint16.
+        """The item's [tokens, hidden] embedding: float32, float16, or bfloat16 bits as uint16.
 
         It is a view that keeps its whole batch alive, so copy what is kept for long.
         """
@@ -184,7 +184,7 @@ class TowerRunner:
     def _deliver(self, batch: list[QueuedItem], wait: Wait) -> None:
         try:
             rows, seconds = wait()
-            embeddings = _split_rows(rows, [entry.item.rows for entry in batch])
+            embeddings = _split_items(rows, [entry.item.rows for entry in batch])
         except Exception as error:
             _fail(batch, error)
             return
@@ -213,8 +213,8 @@ def _fail(batch: list[QueuedItem], error: Exception) -> None:
         entry.future.set_exception(error)
 
 
-def _split_rows(rows: torch.Tensor, counts: list[int]) -> list[np.ndarray]:
+def _split_items(rows: torch.Tensor, counts: list[int]) -> list[np.ndarray]:
     if len(rows) != sum(counts):
-        raise RuntimeError(f"The tower gave {len(rows)} rows for a batch that needs {sum(counts)}.")
+        raise RuntimeError(f"The encoder gave {len(rows)} tokens for a batch that needs {sum(counts)}.")
     values = (rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows).numpy()
     return [values[start:end] for start, end in pairwise(accumulate(counts, initial=0))]

@@ -1,4 +1,4 @@
-"""Moves a batch to the tower's device and its rows back."""
+"""Moves a batch to the tower's device and its embeddings back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pipeline.models.towers.base import Tower, join_bytes
 if TYPE_CHECKING:
     from pipeline.records import Prepared
 
-# Blocks until a started batch is done, and returns its rows on the host and the device's seconds.
+# Blocks until a started batch is done, and returns its embeddings on the host and the device's seconds.
 Wait = Callable[[], tuple[torch.Tensor, float]]
 
 

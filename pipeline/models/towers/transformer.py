@@ -87,7 +87,7 @@ class Transformer:
     def __init__(self, weights: Weights, names: Names, shape: Shape) -> None:
         if shape.activation not in GELU_FORMS:
             raise MmpipeError(
-                f"The encoder pool cannot run a tower whose activation is {shape.activation}; set encoder.mode: engine."
+                f"mmpipe cannot run a vision encoder whose activation is {shape.activation}; set encoder.mode: engine."
             )
         self.shape = shape
         self.blocks: list[Block] = []

@@ -29,7 +29,7 @@ def choose_ops(heads: int, size: int, device: torch.device, dtype: torch.dtype) 
         ops = FusedOps(card_kind(device))
         check(ops, heads, size, device, dtype)
     except Exception as error:  # a missing compiler, an old card, a changed Triton: none need stop a job
-        log.warning("The tower runs on plain torch, without its fused kernels: %s", str(error) or repr(error))
+        log.warning("The vision encoder runs on plain torch, without its fused kernels: %s", str(error) or repr(error))
         return Ops()
     return ops
 

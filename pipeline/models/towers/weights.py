@@ -42,16 +42,16 @@ class Weights:
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         if name not in self._left:
-            raise MmpipeError(f"{self._model} lacks the tower weight {name}.")
+            raise MmpipeError(f"{self._model} lacks the encoder weight {name}.")
         tensor = self._left.pop(name)
         if tensor.dtype not in UNQUANTISED:
             raise MmpipeError(
-                f"The tower weight {name} of {self._model} is quantised ({tensor.dtype}), "
+                f"The encoder weight {name} of {self._model} is quantised ({tensor.dtype}), "
                 "which the encoder pool cannot run; set encoder.mode: engine."
             )
         if tensor.shape != shape:
             raise MmpipeError(
-                f"The tower weight {name} of {self._model} has shape {list(tensor.shape)}, "
+                f"The encoder weight {name} of {self._model} has shape {list(tensor.shape)}, "
                 f"but the model's config implies {list(shape)}."
             )
         return tensor.to(self.device, dtype or self.dtype)
@@ -74,6 +74,6 @@ class Weights:
             first, *others = sorted(self._left)
             more = f" and {len(others)} more" if others else ""
             raise MmpipeError(
-                f"{self._model} has the unexpected tower weight {first}{more}; "
-                "set encoder.mode: engine to use the engine's own tower."
+                f"{self._model} has the unexpected encoder weight {first}{more}; "
+                "set encoder.mode: engine to use the engine's own vision encoder."
             )

@@ -1,96 +1,166 @@
-"""The manual's job files load, its links lead somewhere, and its commands run, with a tiny model for the named one."""
+"""Each page's examples run in order and give what the page says. Its links lead somewhere."""
 
 import importlib.util
 import json
 import re
-import shlex
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
-import duckdb
 import pytest
-import yaml
+from PIL import Image
 
-import pipeline
-from pipeline.cli import main
-from pipeline.config.jobfile import load_job
+from jobs.demo import FILES
 from pipeline.driver import flow
 from pipeline.runners import dataflow
-from tests.support.jobs import picture, save_job
+from tests.docs.reader import EXAMPLE, ROOT, Reader
 from tests.support.local import LocalRunner
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# These need a cluster, a registry or an index. tests/ops runs their like.
-ELSEWHERE = ("export", "ray", "docker", "kubectl", "pip")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SELF_CHECKING = ["configuration", "contributing", "index"]
 
 
-def blocks(language):
-    found = [(page, re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())) for page in PAGES]
-    return [pytest.param(text, id=f"{page.stem}-{at}") for page, texts in found for at, text in enumerate(texts)]
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for name, photo in FILES.items():
+        Image.fromarray(photo()).save(folder / name)
+    return folder
 
 
 @pytest.fixture
-def folder(tmp_path, cheap_model, monkeypatch):
-    """What the examples take for granted: photos, requests, job files and two finished outputs."""
+def follow(tmp_path, photos, cheap_model, capsys, monkeypatch):
+    """Follows a page in a folder that holds the demo's photos."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(flow, "Runner", LocalRunner)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    Path("photos").mkdir()
-    for number in range(3):
-        Path(f"photos/{number}.png").write_bytes(picture(number % 2))
-    body = {"messages": [{"role": "user", "content": "Hello?"}], "max_tokens": 2}
-    Path("requests.jsonl").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
-    shutil.copytree(ROOT / "conf", "conf")
-    Path("conf/smolvlm.yaml").write_text(Path("conf/smolvlm.yaml").read_text().replace(MODEL, str(cheap_model)))
-    job = yaml.safe_load(Path("conf/smolvlm.yaml").read_text()) | {"engine": {"backend": "transformers"}}
-    save_job(tmp_path, job | {"input": {"uri": "photos"}, "output": {"uri": "out/captions"}})
-    with dataflow.in_process():
-        pipeline.run("job.yaml")
-        yield tmp_path
+
+    def follow(page, photos_at="photos"):
+        shutil.copytree(photos, photos_at)
+        reader = Reader(cheap_model, capsys)
+        with dataflow.in_process():
+            reader.follow(ROOT / page)
+        return reader
+
+    return follow
 
 
-@pytest.mark.parametrize("text", blocks("yaml"))
-def test_a_job_file_loads(text):
-    tree = yaml.safe_load(text)
-    if "patches" in tree:  # a Kustomize overlay
-        assert all((ROOT / "k8s" / resource).is_dir() for resource in tree["resources"])
-    else:
-        assert load_job({"input": {"uri": "in"}} | tree) != load_job({"input": {"uri": "in"}})
+def column(rows, name):
+    assert [row["error"] for row in rows] == [None] * len(rows)
+    return [row[name] for row in rows]
 
 
-@pytest.mark.parametrize("text", blocks("sh"))
-def test_commands_run(text, request, cheap_model):
-    for line in text.replace("\\\n", " ").replace(MODEL, str(cheap_model)).splitlines():
-        program, *words = shlex.split(line.partition(" | ")[0], comments=True)
-        if program == "mmpipe":
-            request.getfixturevalue("folder")
-            in_bucket = ["--input", "s3://bucket/in", "--output", "s3://bucket/out"] * (words[0] == "k8s")
-            assert main([*words, *in_bucket]) == 0, line
-        elif program == "make":
-            subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
-        elif program == "python":
-            assert importlib.util.find_spec(words[1]), line
-        else:
-            assert program in ELSEWHERE
-            assert all((ROOT / word).exists() for word in words if word.startswith(("jobs/", "conf/", "k8s/")))
+def test_readme(follow):
+    [rows] = follow("README.md").outputs
+    assert column(rows, "source") == sorted(FILES) and set(column(rows, "animal")) <= {"Yes", "No"}
+
+
+def test_tutorial(follow):
+    reader = follow("docs/tutorial.md", photos_at="out/demo/photos")
+    captioned, labelled, grown, unchanged = reader.outputs
+    assert column(labelled, "caption") == column(captioned, "caption")
+    assert [row["source"] for row in grown if row["error"]] == ["broken.jpg"] and unchanged == grown
+    assert "clock.png" in Path("labels/_report.html").read_text()
+    [nightly] = reader.manifests
+    assert (nightly["kind"], nightly["spec"]["schedule"]) == ("RayCronJob", "0 2 * * *")
+
+
+def test_caption(follow):
+    reader = follow("docs/how-to/caption.md")
+    plain, titled, sampled = reader.outputs
+    assert len(column(plain, "generated_text")) == 6
+    cut = [info["finish_reason"] == "length" for info in column(titled, "alt_text_info")]
+    assert reader.queries == [[*zip(column(titled, "image"), column(titled, "alt_text"), cut, strict=True)]]
+    assert [len(set(captions)) for captions in column(sampled, "captions")] == [3] * 6
+
+
+def test_label(follow):
+    reader = follow("docs/how-to/label.md")
+    [rows], [doubtful] = reader.outputs, reader.queries
+    winning = [max(dict(info["probabilities"]).values()) for info in column(rows, "subject_info")]
+    assert [confidence for _, _, confidence in doubtful] == sorted(winning)
+
+
+def test_extract(follow):
+    reader = follow("docs/how-to/extract.md")
+    [rows], [fields] = reader.outputs, reader.queries
+    written = [tuple(json.loads(info["text"]).values()) for info in column(rows, "scene_info")]
+    assert [found[1:] for found in sorted(fields)] == written
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("text", blocks("python"))
-def test_python_runs(text, folder, cheap_model, capsys):
-    small = 'set={"engine.backend": "transformers", '
-    exec(text.replace(MODEL, str(cheap_model)).replace("set={", small), {})
-    assert capsys.readouterr().out
+def test_notebooks(follow):
+    [rows] = follow("docs/how-to/notebooks.md").outputs
+    assert len(column(rows, "generated_text")) == 6 and "in one sentence" in Path("job.yaml").read_text()
 
 
-@pytest.mark.parametrize("text", blocks("sql"))
-def test_sql_runs(text, folder):
-    shutil.copytree("out/captions", "labels")
-    assert duckdb.sql(text).columns == ["source", "caption"]
+@pytest.mark.slow
+def test_choose_a_model(follow):
+    small, large = follow("docs/how-to/choose-a-model.md").placements
+    assert small.engines.most + small.encoders.most == 8
+    assert (large.engines.most, large.engines.gpus, large.encoders.most) == (3, 2, 2)
+
+
+def test_cluster(follow):
+    [manifest] = follow("docs/how-to/cluster.md").manifests
+    groups = manifest["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert manifest["kind"] == "RayJob"
+    assert [group["maxReplicas"] for group in groups if group["groupName"] == "engine"] == [4]
+
+
+def test_clusters(follow):
+    follow("docs/clusters.md")
+    for path in (ROOT / "k8s").rglob("*.yaml"):
+        assert path.relative_to(ROOT).read_text() == path.read_text()
+
+
+def test_copies(follow):
+    exact, near = follow("docs/copies.md").outputs
+    assert column(exact, "copies") == column(near, "copies") == [2, 2, 2, 2, 1, 1]
+
+
+def test_engines(follow):
+    [placement] = follow("docs/engines.md").placements
+    assert (placement.backend, placement.engines.gpus) == ("vllm", 2)
+
+
+def test_inputs(follow):
+    kinds = {"wanted": "12,de,A cat", "cheap": "9,en,A cat", "french": "12,fr,A cat", "blank": "12,en,"}
+    lines = [f"photos/cat.png,{kind},{cells}\n" for kind, cells in kinds.items()]
+    Path("products.csv").write_text("image,kind,price,lang,Alt Text\n" + "".join(lines) * 20)
+    [rows] = follow("docs/inputs.md").outputs
+    assert set(column(rows, "kind")) == {"wanted"} and len(rows) < 20
+
+
+def test_report(follow):
+    body = {"messages": [{"role": "user", "content": "Hello?"}], "max_tokens": 2}
+    Path("requests.jsonl").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
+    _, batch = follow("docs/report.md").outputs
+    assert "rocket.png" in Path("captions/_report.html").read_text()
+    [choice] = json.loads(Path("results.jsonl").read_text())["response"]["body"]["choices"]
+    assert [choice["message"]["content"]] == column(batch, "generated_text")
+
+
+def test_tasks(follow):
+    [rows] = follow("docs/tasks.md").outputs
+    for vector, layers in zip(column(rows, "vector"), column(rows, "states"), strict=True):
+        assert [len(state) for state in layers] == [len(vector)] * 2
+
+
+@pytest.mark.parametrize("page", SELF_CHECKING)
+def test_a_page_whose_examples_show_their_own_results(follow, page):
+    follow(f"docs/{page}.md")
+
+
+def test_every_page_with_examples_is_followed():
+    """The architecture page has only a diagram, and the performance page's commands take hours."""
+    followed = {name.removeprefix("test_") for name in globals()} | {"architecture", "performance", *SELF_CHECKING}
+    assert {page.stem.lower().replace("-", "_") for page in PAGES if EXAMPLE.search(page.read_text())} <= followed
+
+
+def test_the_benchmarks_that_are_named_exist():
+    for module in re.findall(r"python -m ([\w.]+)", "".join(page.read_text() for page in PAGES)):
+        assert importlib.util.find_spec(module), module
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -81,7 +81,7 @@ errors:
   prompt_too_long: [The prompt with its media leaves no room for an answer. The message gives both lengths., "No"]
   refused: [The engine refused the request., Only after an internal error of vLLM's]
   timeout: [The request took longer than `engine.request_timeout`., "Yes"]
-  too_large: ["The row or its media is over a [limit](limits.md#of-one-row).", "No"]
+  too_large: ["The row or its media is over a [limit](limits.md#limits-of-a-row).", "No"]
   undecodable: ["Its media is broken. The message names a PDF, a video or a web page for what it is.", "No"]
   unfinished_thought: [The model was still thinking when `max_tokens` ran out., "No"]
   unread_media: ["The row holds [media that was not read](inputs.md#media-that-is-missing-or-was-not-read).", "No"]

@@ -24,7 +24,7 @@ from pipeline.sources.columns import conform_columns, unify_columns
 from pipeline.sources.labels import with_agreed_labels
 from pipeline.sources.prefetch import map_prefetching
 from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
-from pipeline.sources.rows.conversations import Request
+from pipeline.sources.rows.conversations import RowRequest
 from pipeline.sources.rows.passthrough import Passthrough
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ def fetch_media(
         for contents in itertools.takewhile(all, copies):
             yield places.popleft(), [data for data in contents if data]
 
-    def load(reader: RowReader, place: int, _: Record, request: Request | RowError) -> list[bytes] | RowError:
+    def load(reader: RowReader, place: int, _: Record, request: RowRequest | RowError) -> list[bytes] | RowError:
         return reader.load(request, wanted[place])
 
     with contextlib.closing(_visit(shard, job, [at for at in places if wanted[at]], staging, load, False)) as rows:
@@ -117,7 +117,7 @@ def _visit(
     job: Job,
     places: list[int],
     staging: str | None,
-    action: Callable[[RowReader, int, Record, Request | RowError], T],
+    action: Callable[[RowReader, int, Record, RowRequest | RowError], T],
     checks: bool = True,
 ) -> Generator[tuple[int, T], None, None]:
     """Act on the rows at these rising places. Those of a file that is gone or broken are passed over."""

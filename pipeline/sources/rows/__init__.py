@@ -20,7 +20,7 @@ from pipeline.sources.base import Reader, Record
 from pipeline.sources.discovery import source_of
 from pipeline.sources.formats import reader_class
 from pipeline.sources.roles import Columns, Roles, is_stem
-from pipeline.sources.rows.conversations import Request, read_request
+from pipeline.sources.rows.conversations import RowRequest, read_request
 from pipeline.sources.rows.loader import Loader, Reference, name_of
 from pipeline.sources.rows.stems import Stems
 from pipeline.sources.rows.unread import Unread, refuse_pixels
@@ -74,7 +74,7 @@ class RowReader:
         self._known: dict[str, MediaInfo] = {}  # by digest, and by path or URL
         self._loading: dict[str, threading.Lock] = {}
 
-    def plan(self, record: Record) -> Request | RowError:
+    def plan(self, record: Record) -> RowRequest | RowError:
         try:
             if record.error is not None:
                 raise record.error
@@ -111,10 +111,10 @@ class RowReader:
             return {}
         return {name: cell for name, cell in columns.media_of(record.values).items() if name not in record.blobs}
 
-    def waits(self, request: Request | RowError) -> bool:
-        return isinstance(request, Request) and any(map(self._loader.is_remote, request.media))
+    def waits(self, request: RowRequest | RowError) -> bool:
+        return isinstance(request, RowRequest) and any(map(self._loader.is_remote, request.media))
 
-    def scan(self, record: Record, request: Request | RowError) -> Row:
+    def scan(self, record: Record, request: RowRequest | RowError) -> Row:
         if isinstance(request, RowError):
             return Row(record, error=self._located(record, request))
         row = Row(record)
@@ -128,7 +128,7 @@ class RowReader:
         row.sampling = json.dumps(request.sampling) if request.sampling else None
         return row
 
-    def load(self, request: Request | RowError, infos: Sequence[MediaInfo]) -> list[bytes] | RowError:
+    def load(self, request: RowRequest | RowError, infos: Sequence[MediaInfo]) -> list[bytes] | RowError:
         """The bytes that the scan saw."""
         if isinstance(request, RowError) or len(request.media) != len(infos):
             return changed(self._reader.source)

@@ -27,7 +27,7 @@ _LINK = re.compile(r"<(img|audio)>([^<>\n]+)</\1>")
 
 
 @dataclass
-class Request:
+class RowRequest:
     """What one row asks. Each media part of `messages` stands for the next of `media`."""
 
     media: list[Any]
@@ -44,7 +44,7 @@ class Request:
         return json.dumps(self.messages, ensure_ascii=False)
 
 
-def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_column: bool, max_depth: int) -> Request:
+def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_column: bool, max_depth: int) -> RowRequest:
     """`media` is what the row's columns hold, if the table `has_column` for any. A conversation places it."""
     sampling: dict[str, Any] = {}
     for name in asks:
@@ -62,11 +62,11 @@ def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_colu
             turns = _after_system(row, [*_read_history(row), {"role": "user", "content": str(value)}])
         elif is_text:
             content = [*({"type": "image"} for _ in media), {"type": "text", "text": str(value)}]
-            return Request(media, [{"role": "user", "content": content}], column=name)
+            return RowRequest(media, [{"role": "user", "content": content}], column=name)
         else:
             continue
-        return Request(*_read_turns(turns, media, has_column), sampling, name)
-    return Request(media)
+        return RowRequest(*_read_turns(turns, media, has_column), sampling, name)
+    return RowRequest(media)
 
 
 def _after_system(row: Mapping[str, Any], turns: list[Any]) -> list[Any]:

@@ -108,11 +108,11 @@ def test_header_case_and_spaces(folder):
         ("image, title, note\n0.png, One,\n1.png, Two, x\n", ["One", "Two"]),
         ('image, title, note\n0.png,,\n1.png, "Two, three", x\n', ["", "Two, three"]),
         ("image, title\n0.png,\n1.png,Two\n0.png, Three\n", ["", "Two", " Three"]),
-        ('image, title\n0.png,"One"\n1.png, Two\n', ["One", " Two"]),
+        ('image, note, title\n0.png,"a, b", One\n1.png, c, Two\n', ["One", "Two"]),
         ("image,title\n0.png,\n1.png, Two\n", ["", " Two"]),
     ],
 )
-def test_empty_cells_do_not_decide_whether_spaces_follow_commas(folder, content, titles):
+def test_empty_and_quoted_cells_do_not_decide_whether_spaces_follow_commas(folder, content, titles):
     assert Read(write(folder / "a.csv", content)).column("title") == titles
 
 

@@ -147,8 +147,11 @@ def _is_data(row: Sequence[str]) -> bool:
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    """Spaces belong to a cell, unless one comes before each later cell of the header and the first row that has any."""
-    unquoted = (_QUOTED.sub('"', line).split(delimiter)[1:] for line in lines)
+    """Whether the header and the first row that shows it put a space after each delimiter.
+
+    Empty and quoted cells show nothing. In any other file, spaces belong to their cell.
+    """
+    unquoted = (_QUOTED.sub("", line).split(delimiter)[1:] for line in lines)
     header, *rows = [[cell for cell in cells if cell] for cells in unquoted] or [[]]
     return bool(header) and all(cell[0] == " " for cell in header + next(filter(None, rows), []))
 

@@ -20,15 +20,17 @@ test-all: .venv/.installed
 	$(PYTEST) $(ARGS)
 
 test-gpu: .tools/gpu/.installed
-	.tools/gpu/bin/pytest -m gpu -n 10 tests/gpu $(ARGS)
+	.tools/gpu/bin/pytest -m gpu -n 8 tests/gpu $(ARGS)
 
 quick: .venv/.installed
-	$(PYTEST) -m "not ray and not vllm and not weights and not s3 and not kubernetes" $(ARGS)
+	$(PYTEST) -m "not ray and not vllm and not weights and not s3 and not kubernetes and not browser and not slow" $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict --quiet --site-dir build/manual
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -64,3 +64,12 @@ def store(server):
         for name, value in server.env.items():
             patch.setenv(name, value)
         yield server
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    import ray
+
+    ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 30)
+    yield ray
+    ray.shutdown()

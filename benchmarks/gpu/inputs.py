@@ -43,6 +43,12 @@ _COMMON = {
 }
 
 
+def text_config(size: str) -> dict[str, Any]:
+    numbers = SIZES[size][0]
+    kinds = ["full_attention" if layer % 4 == 3 else "linear_attention" for layer in range(numbers[0])]
+    return _COMMON | dict(zip(_VARYING, numbers, strict=True)) | {"layer_types": kinds}
+
+
 def write_weights(size: str, folder: Path) -> None:
     """The tokenizer stays the tests' small one, so most generated tokens decode to nothing."""
     import torch
@@ -55,9 +61,7 @@ def write_weights(size: str, folder: Path) -> None:
     def draw(weights: dict[str, Any], name: str, *shape: int, std: float = 1.0, mean: float = 0.0) -> None:
         weights[name] = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, std).cpu()
 
-    numbers, tower = SIZES[size]
-    text = _COMMON | dict(zip(_VARYING, numbers, strict=True))
-    text["layer_types"] = ["full_attention" if layer % 4 == 3 else "linear_attention" for layer in range(numbers[0])]
+    text, tower = text_config(size), SIZES[size][1]
     unfinished = folder.with_name(f"{folder.name}-unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
     with mock.patch.object(parts.Weights, "random", draw):

@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pipeline
 from benchmarks.gpu.rates import steady
 from benchmarks.gpu.trial import Line, Trial, info_of
+from pipeline.planning.placement import Placement, Pool
+from pipeline.runners.pacing import queue_bytes
 
-_MOST_QUEUED = 6144  # requests at one engine, however little their embeddings take
 _REPORTED = (
     "engine",
     "encoder_mode",
@@ -43,7 +44,7 @@ def run(trial: Trial) -> Iterator[Line]:
             f"{len(answers)} answers are stored for {asked} requests; {summary.rows_failed} rows failed."
         )
     times = answers["time"].to_numpy()
-    queued = summary.engine_loads * min(_queued_pictures(trial) * len(workload.questions), _MOST_QUEUED)
+    queued = _queued_pictures(trial, summary.engine_loads) * len(workload.questions)
     yield {
         "workload": workload.name,
         **steady(times, workload, queued, queued),
@@ -58,8 +59,9 @@ def run(trial: Trial) -> Iterator[Line]:
     }
 
 
-def _queued_pictures(trial: Trial) -> int:
-    """Those whose embeddings fill an engine's queue: the tower runs ahead by these, and ends early by as many."""
+def _queued_pictures(trial: Trial, engines: int) -> int:
+    """Those whose embeddings fill all the queues: the tower runs ahead by these, and ends early by as many."""
     rows = [trial.family.layout(info_of(file)).rows for file in trial.pictures(256)]
     each = 2 * trial.family.hidden_size * sum(rows) // len(rows)
-    return (trial.resolved.engine.queue_mib << 20) // each
+    placement = Placement("vllm", trial.device, Pool(engines, engines), Pool(1, 1))
+    return queue_bytes(trial.resolved, placement) * 3 // 4 // each

@@ -37,6 +37,10 @@ def comparisons(file: Path) -> Iterator[Line]:
 
 def _compare(ours: Line, others: dict[str, Line]) -> Line:
     """Ratios are of GPU time, so they hold when the sides used different numbers of cards."""
+    if ours.get("too_short") and "tower" in others:
+        # Its tower may have done everything while its engine loaded, so all of the tower's time is added.
+        seconds = _gpu_seconds(ours) + _gpu_seconds(others["tower"])
+        ours = ours | {"rate": round(ours["gpus"] / seconds, 2), "gpu_hours_a_million": round(1e6 / 3600 * seconds, 3)}
     sides = others | {"mmpipe": ours}
     result = {name: ours[name] for name in ("model", "card", "workload", "set")}
     for figure in ("rate", "gpu_hours_a_million"):

@@ -30,13 +30,9 @@ WORKLOADS = {
     )
 }
 
-# Pictures that leave an H100 some 15 s of steady work, by the language model's width.
-_ROWS = {
-    1024: {"choice": 20_000, "five": 11_000, "caption": 16_000},
-    4096: {"choice": 2500, "five": 2000, "caption": 3000},
-    5120: {"choice": 1400, "five": 1200, "caption": 1400},
-}
+# By the language model's width: three times the pictures whose embeddings mmpipe's queues hold on one H100.
+_ROWS = {1024: 45_000, 4096: 7000, 5120: 5500}
 
 
 def default_rows(width: int) -> dict[str, int]:
-    return _ROWS[min(_ROWS, key=lambda known: abs(known - width))]
+    return dict.fromkeys(WORKLOADS, _ROWS[min(_ROWS, key=lambda known: abs(known - width))])

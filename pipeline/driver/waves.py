@@ -58,7 +58,10 @@ class Waves:
         try:
             for wave in self._indexed_waves():
                 self._begin(wave)
-                self._publish(unanswered=_WAVES_AHEAD)
+                if self._tally.stage.done:  # while the engines load, the CPUs have nothing better to do than index
+                    self._publish(unanswered=_WAVES_AHEAD)
+                else:
+                    self._publish(unanswered=len(self._under_way))
             self._publish(unanswered=0)
             self._mark()
             if outdated := publisher.outdated():  # as when the last wave added a column
@@ -66,6 +69,7 @@ class Waves:
                 self._publish(unanswered=0)
         finally:
             self._tally.add_to(summary)
+        self._runner.end_run()
         storage.remove_tree(self._state.path("work"))
 
     def plan(self) -> Plan:
@@ -165,7 +169,7 @@ class Waves:
                 self._finish(self._under_way.popleft())
             elif waiting > unanswered:
                 self._wait(futures.FIRST_COMPLETED, first.result() + _STORED_SECONDS if first.done() else None)
-            elif not first.done() or waiting:
+            else:
                 return
 
     def _wait(self, until: str, deadline: float | None = None) -> None:

@@ -71,7 +71,7 @@ def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = 
 
 def _encoders_alone(job: Job, cluster: Cluster) -> Placement:
     encoders, share = _pool(job.encoder.replicas), job.encoder.gpu_memory
-    reasons = "the job asks only for embeddings", "only the tower runs"
+    reasons = "the job asks only for embeddings", "only the vision encoder runs"
     if not (cluster.gpus or share):
         return Placement(NO_ENGINE, "cpu", encoders, encoders, *reasons)
     if (needed := job.encoder.cards(encoders.least)) > cluster.gpus:
@@ -97,14 +97,14 @@ def _forced_mode(job: Job, backend: str, has_tower: bool) -> tuple[str, str]:
     mode = job.encoder.mode
     if not has_tower and (mode == "pool" or backend == "transformers"):
         raise ConfigError(
-            "mmpipe has no tower for this model, so it needs vLLM (engine.backend: vllm) and encoder.mode: engine."
+            "mmpipe has no vision encoder for this model, so it needs engine.backend: vllm and encoder.mode: engine."
         )
     if mode == "engine" and backend == "transformers":
         raise ConfigError("encoder.mode: engine needs vLLM; the transformers engine takes encoder.mode: pool.")
     if mode != "auto":
         return mode, "as the job says"
     if not has_tower:
-        return "engine", "only vLLM has this model's tower"
+        return "engine", "only vLLM has this model's vision encoder"
     if backend == "transformers":
         return "pool", "the transformers engine takes embeddings"
     if any(task.embedding for task in job.tasks.values()):

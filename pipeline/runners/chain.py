@@ -8,14 +8,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import ray
 from ray.data import Dataset
-from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.exceptions import RayError
 
-from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
 from pipeline.errors import MmpipeError
 from pipeline.planning.placement import Cluster, Placement
@@ -24,9 +21,11 @@ from pipeline.records import Shard
 from pipeline.runners import dataflow, pacing
 from pipeline.runners.cluster import on_this_node
 from pipeline.runners.coordinator import Coordinator
+from pipeline.runners.metrics import QueueGauge
+from pipeline.runners.ray_internals import scheduling_every, watching
 from pipeline.runners.wiring import wire
 from pipeline.stages.group import Work
-from pipeline.stages.parcels import Order, Parcel
+from pipeline.stages.parcels import Parcel
 from pipeline.state.folder import StateFolder
 
 _STOP_SECONDS = 20.0
@@ -66,7 +65,7 @@ class Chain:
         self._aborted = threading.Event()
         self._coordinator = ray.remote(Coordinator).options(**on_this_node()).remote()
         dataset = wire(resolved, state, cluster, placement, self._coordinator, local)
-        _abort_when(dataset, self._aborted)
+        self._queues = QueueGauge(state.output)
         self._thread = threading.Thread(target=self._collect, args=(dataset,), name="mmpipe-chain", daemon=True)
         self._thread.start()
 
@@ -83,9 +82,7 @@ class Chain:
     ) -> Future[float]:
         """The time at which the last answer came. `report` gets each parcel on another thread, and may raise."""
         assert self.spec
-        capacity = engine_class(self.spec.backend).capacity(self.spec)
-        size = pacing.parcel_requests(resolved.job, self.placement, capacity, sum(part.requests for _, part in work))
-        orders = [Order(next(self._numbers), resolved, run, size, shards) for shards in pacing.bundles(work, size)]
+        orders = pacing.orders(resolved, run, self.placement, self.spec, work, self._numbers)
         workers = pacing.workers(self._cluster, self.placement, len(orders))
 
         def report_spread(parcel: Parcel) -> None:
@@ -126,7 +123,10 @@ class Chain:
 
     def _collect(self, dataset: Dataset) -> None:
         try:
-            with dataflow.scheduling_every(pacing.PACES[self.placement.device].scheduling_seconds):
+            with (
+                scheduling_every(pacing.PACES[self.placement.device].scheduling_seconds),
+                watching(dataset, self._step),
+            ):
                 for parcel in dataflow.results(dataset):
                     try:
                         self._take(parcel)
@@ -134,6 +134,13 @@ class Chain:
                         self._fail(error)
         except BaseException as error:
             self._fail(error)
+        finally:
+            self._queues.set({})
+
+    def _step(self, held: dict[str, int]) -> None:
+        self._queues.update(held)
+        if self._aborted.is_set():
+            raise MmpipeError("The run was stopped.")
 
     def _take(self, parcel: Parcel) -> None:
         with self._lock:
@@ -148,19 +155,3 @@ class Chain:
             self._failure = self._failure or error
             while self._submissions:
                 self._submissions.pop().answered.set_exception(self._failure)
-
-
-class _Abort(ExecutionCallback):
-    """Ray Data has no public way to end a dataset from another thread."""
-
-    events: dict[int, threading.Event] = {}  # noqa: RUF012
-
-    def on_execution_step(self, executor: Any) -> None:
-        if self.events[executor._data_context.get_config("mmpipe_chain")].is_set():
-            raise MmpipeError("The run was stopped.")
-
-
-def _abort_when(dataset: Dataset, event: threading.Event) -> None:
-    _Abort.events[id(event)] = event
-    dataset.context.set_config("mmpipe_chain", id(event))
-    dataset.context.custom_execution_callback_classes.append(_Abort)

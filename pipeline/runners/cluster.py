@@ -18,6 +18,7 @@ from pipeline.engines.memory import card_bytes
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.planning.placement import Cluster, Placement
+from pipeline.runners.ray_internals import autoscaler_groups
 
 _UNLIMITED_NODES = 1000
 _PROBES = 5
@@ -163,13 +164,7 @@ def _call_on(nodes: list[dict[str, Any]], function: Callable[..., Any]) -> list[
 
 
 def _growable_groups() -> list[tuple[int, int]]:
-    """GPUs a node, and the most nodes, of each of the autoscaler's groups. Ray has no public call for this."""
-    config = ray._private.state.state.get_cluster_config()
-    return [
-        (int(group.resources["GPU"]), group.max_count if group.max_count >= 0 else _UNLIMITED_NODES)
-        for group in (config.node_group_configs if config else ())
-        if group.resources.get("GPU") and group.max_count
-    ]
+    return [(gpus, most if most > 0 else _UNLIMITED_NODES) for gpus, most in autoscaler_groups() if gpus and most]
 
 
 def vllm_build() -> Literal["gpu", "cpu"] | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset
-from ray.data._internal.execution import streaming_executor_state
 from ray.exceptions import RayError
 
 from pipeline.errors import MmpipeError
 from pipeline.io import tables
 from pipeline.media.isolation import isolated
 from pipeline.runners.processes import freeze_imports, keep_freed_memory
+from pipeline.runners.ray_internals import task_is_retried
 from pipeline.stages.parcels import pack, unpack
 
 # A column to shuffle by, and what to do with each partition.
@@ -50,17 +50,6 @@ def data_context(**settings: Any) -> Iterator[DataContext]:
         yield context
 
 
-@contextmanager
-def scheduling_every(seconds: float) -> Iterator[None]:
-    """Ray Data hands blocks on ten times a second, and has no public setting for that."""
-    name, settings = "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", vars(streaming_executor_state)
-    usual, settings[name] = settings.get(name), seconds
-    try:
-        yield
-    finally:
-        settings[name] = usual
-
-
 def from_values(values: Sequence[object]) -> Dataset:
     """One block, and so one task, for each value."""
     return ray.data.from_blocks([pack(value) for value in values])
@@ -73,17 +62,11 @@ def map_blocks(dataset: Dataset, function: Callable[..., Any], *arguments: objec
 def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa.Table]:
     keep_freed_memory()
     for value in unpack(block):
-        with careful_if_retried():
+        with isolated() if task_is_retried() else nullcontext():  # a picture may be what killed the last worker
             result = function(value)
         yield pack(result)
     if "torch" in sys.modules:
         freeze_imports()
-
-
-def careful_if_retried() -> AbstractContextManager[None]:
-    """Ray runs a task again when its worker dies, and a picture may be the cause. It has no public call for this."""
-    worker = ray._private.worker.global_worker
-    return isolated() if worker.connected and worker.core_worker.get_current_task_attempt_number() else nullcontext()
 
 
 def results(dataset: Dataset) -> Generator[Any, None, None]:

@@ -5,10 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from ray.data import DataContext
-from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.util import metrics
 
 from pipeline.io import storage
@@ -17,7 +14,6 @@ from pipeline.stages.group import Work
 from pipeline.state.manifest import Entry, Manifest
 
 _SECONDS = 2.0  # Ray forgets a gauge that is not set again
-_OUTPUT = "mmpipe_output"
 
 COUNTERS = {
     "requests_generated": "Requests that an engine answered",
@@ -94,33 +90,19 @@ class Metrics:
         return rows
 
 
-def watch_queues(context: DataContext, output: str) -> None:
-    """Export the queues of the datasets that are made under this context."""
-    context.set_config(_OUTPUT, storage.redact(output))
-    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _QueueWatcher]
-
-
-class _QueueWatcher(ExecutionCallback):
+class QueueGauge:
     """Ray Data's own account of the blocks that each operator has made and the next has not finished with."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: str) -> None:
         self._gauge = metrics.Gauge("mmpipe_queue_bytes", "Bytes between two stages", ("output", "queue"))
-        self._due = 0.0
+        self._output, self._due = storage.redact(output), 0.0
 
-    def on_execution_step(self, executor: Any) -> None:
+    def update(self, held: dict[str, int]) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _SECONDS
-            self._report(executor, running=True)
+            self.set(held)
 
-    def after_execution_succeeds(self, executor: Any) -> None:
-        self._report(executor, running=False)
-
-    def after_execution_fails(self, executor: Any, error: Exception) -> None:
-        self._report(executor, running=False)
-
-    def _report(self, executor: Any, running: bool) -> None:
-        for operator in getattr(executor, "_topology", None) or ():  # Ray has no public call for the operators
-            for word, queue in _QUEUES.items():
-                if word in operator.name:
-                    tags = {"output": operator.data_context.get_config(_OUTPUT), "queue": queue}
-                    self._gauge.set(operator.metrics.obj_store_mem_used if running else 0, tags)
+    def set(self, held: dict[str, int]) -> None:
+        for word, queue in _QUEUES.items():
+            size = sum(size for operator, size in held.items() if word in operator)
+            self._gauge.set(size, {"output": self._output, "queue": queue})

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import ray
 
 from pipeline.config.job import Job
+from pipeline.engines import EngineSpec, engine_class
 from pipeline.planning.placement import Cluster, Placement
+from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
 from pipeline.stages.group import Work
 from pipeline.stages.load import PARCEL_BYTES, PARCEL_PATCHES
+from pipeline.stages.parcels import Order
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,20 @@ def parcel_requests(job: Job, placement: Placement, capacity: int, requests: int
     return min(filling, math.ceil(requests / (4 * placement.engines.most)))
 
 
-def bundles(work: Sequence[tuple[Shard, Work]], least_requests: int) -> Iterator[list[tuple[Shard, str]]]:
+def orders(
+    resolved: ResolvedJob,
+    run: str,
+    placement: Placement,
+    spec: EngineSpec,
+    work: Sequence[tuple[Shard, Work]],
+    numbers: Iterator[int],
+) -> list[Order]:
+    capacity = engine_class(spec.backend).capacity(spec)
+    size = parcel_requests(resolved.job, placement, capacity, sum(part.requests for _, part in work))
+    return [Order(next(numbers), resolved, run, size, shards) for shards in _bundles(work, size)]
+
+
+def _bundles(work: Sequence[tuple[Shard, Work]], least_requests: int) -> Iterator[list[tuple[Shard, str]]]:
     """Small shards go to one reader together, so that their parcels are as full as a large one's."""
     bundle, requests = [], 0
     for shard, part in work:

@@ -18,6 +18,7 @@ from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
 from pipeline.runners import cluster, specs
 from pipeline.runners.chain import Chain
+from pipeline.runners.logs import logs_to
 from pipeline.stages.group import Work
 from pipeline.stages.parcels import Parcel
 from pipeline.state.folder import StateFolder
@@ -89,6 +90,9 @@ class Runner:
             )
         return chain.submit(resolved, run, work, report)
 
+    def end_run(self) -> None:
+        self.unload()
+
     def unload(self) -> None:
         chain, self._chain = self._chain, None
         if chain:
@@ -127,6 +131,14 @@ class SessionRunner(Runner):
         if self._chain and self._chain.placement.encoders and resolved.job.only_embeds:
             return self._chain.placement
         return super().place(resolved, say)
+
+    def end_run(self) -> None:
+        pass
+
+    def unload(self) -> None:
+        if self._chain:
+            with logs_to(None):  # between runs, Ray would write into the notebook
+                super().unload()
 
     def close(self) -> None:
         self.unload()

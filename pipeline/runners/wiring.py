@@ -18,7 +18,6 @@ from pipeline.planning.resolved import ResolvedJob
 from pipeline.runners import dataflow, pacing
 from pipeline.runners.actors import EncoderActor, EngineActor
 from pipeline.runners.cluster import on_this_node
-from pipeline.runners.metrics import watch_queues
 from pipeline.runners.specs import engine_spec
 from pipeline.stages.encode import Encoder, let_idle_threads_sleep
 from pipeline.stages.generate import Generator
@@ -40,7 +39,6 @@ def wire(
         # Ray lets the tasks that are running finish past its limit.
         soft = pacing.queue_bytes(resolved.job, placement) * 3 // 4
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=soft)
-        watch_queues(context, state.output)
         dataset = dataflow.from_values([None])
 
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from

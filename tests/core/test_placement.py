@@ -88,5 +88,5 @@ def test_what_cannot_fit_is_refused(gpus, settings, words):
 
 def test_a_model_without_our_tower_runs_in_stock_vllm():
     assert placed(8, has_tower=False).mode == "engine"
-    with pytest.raises(ConfigError, match="no tower"):
+    with pytest.raises(ConfigError, match="no vision encoder"):
         placed(8, vllm=None, has_tower=False)

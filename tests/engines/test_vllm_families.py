@@ -1,6 +1,7 @@
 """Each family's plugin model in real vLLM, on tiny random checkpoints."""
 
 from dataclasses import replace
+from os.path import commonprefix
 
 import pytest
 
@@ -51,12 +52,15 @@ class TestQwen:
         assert_agree(ours, stock, BF16)
         assert_swaps_show(ours, stock, BF16)
 
-    def test_positions_survive_a_prefix_cache_hit_that_covers_the_image(self, host, served):
+    def test_answers_and_positions_survive_a_primed_prefix_that_covers_the_image(self, host, served):
         family, spec = served
-        wide, lead = photo("coffee", (1024, 256)), "This is the photo. " * 40
+        wide, lead = photo("coffee", (1024, 256)), "This is the photo. " * 8
         cases = [case(wide, lead + question) for question in ("Describe it.", "Is this a cat?")]
         prompts = make_prompts(family, spec, cases)
-        ours = [host.run(generate_all, [prompt], [one])[0] for prompt, one in zip(prompts, cases, strict=True)]
+        ours = host.run(generate_all, prompts[:1], cases[:1])
+        shared = len(commonprefix([prompt.token_ids for prompt in prompts]))
+        host.run(lambda engine, prefix: engine.prime(prefix), prompts[0].start(shared))
+        ours += host.run(generate_all, prompts[1:], cases[1:])
         image_end = ours[1].prompt_ids.index(family.marker("<|vision_end|>"))
         assert ours[0].cached_tokens == 0 < image_end <= ours[1].cached_tokens
         stock = answer_cases(in_float32(family), STOCK, cases)

@@ -51,7 +51,7 @@ def test_nights_of_a_growing_input(tmp_path, job, oracle, monkeypatch):
     spoil_unnoticed(tmp_path / "in/a.parquet")
 
     with monkeypatch.context() as patch:
-        patch.setattr(flow.Host, "join", None)  # a run with nothing to do never joins Ray
+        patch.setattr(flow.Runner, "join", None)  # a run with nothing to do never joins Ray
         idle = pipeline.run(job)
     assert (idle.rows, idle.media_unique, idle.requests_generated, idle.engine) == (4, 3, 0, None)
 
@@ -113,7 +113,8 @@ def test_settings_never_mix(tmp_path, job):
     assert [row["row_id"] for row in read_output(tmp_path / "out")] == [row["row_id"] for row in before]
 
 
-def test_each_wave_is_published_before_the_next_is_read(tmp_path, job, monkeypatch):
+def test_a_wave_that_is_answered_is_published_before_the_next_is_read(tmp_path, job, monkeypatch):
+    monkeypatch.setattr(flow, "Runner", LocalRunner)  # which answers at once
     for shard in range(3):
         write_shard(tmp_path / f"in/{shard}.parquet", [shard // 2, 7])
     seen = []

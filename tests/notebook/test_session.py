@@ -151,8 +151,9 @@ class TestOnAPretendedGpu:
 
     @pytest.fixture
     def session(self, tmp_path, cheap_model):
-        arguments = {"log": str(tmp_path / "seen"), "hang_on": "endless", "kill_on": "poison"}
+        arguments = {"log": str(tmp_path / "seen"), "hang_on": "endless", "refuse_on": "forbidden"}
         job = {"engine": {"backend": BACKEND, "args": arguments}, "encoder": {"mode": "engine"}}
+        job["run"] = {"max_error_rate": 0.9}
         with pipeline.Session(job, model=cheap_model) as session:
             session.ask(images(), "What?")
             wait_for(lambda: not ray.available_resources().get("GPU"), 30)
@@ -169,8 +170,9 @@ class TestOnAPretendedGpu:
             session.ask(images(), "What?")
 
     def test_an_error_frees_it(self, session, tmp_path):
-        with pytest.raises(pipeline.MmpipeError, match="died"):
-            session.ask(images(), "poison")
+        rows = [{"image": picture(1), "text": f"forbidden {number}"} for number in range(100)]
+        with pytest.raises(pipeline.MmpipeError, match="max_error_rate"):
+            session.ask(rows, "{{ text }}")
         self.assert_freed(tmp_path)
 
     def test_an_interrupt_frees_it_and_the_next_call_loads_again(self, session, tmp_path):

@@ -1,5 +1,6 @@
 """Whole jobs in the test's own process, for tests that are not about Ray."""
 
+import itertools
 import time
 from concurrent.futures import Future
 
@@ -9,14 +10,13 @@ from pipeline.config.jobfile import load_job
 from pipeline.driver import flow
 from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.planning.placement import Cluster, place
-from pipeline.runners import dataflow
+from pipeline.runners import dataflow, pacing
 from pipeline.runners.runner import Runner
 from pipeline.runners.specs import engine_spec
 from pipeline.stages.encode import Encoder
 from pipeline.stages.generate import Generator
 from pipeline.stages.ledger import Ledger
 from pipeline.stages.load import MediaReader, Preparer
-from pipeline.stages.parcels import Order
 from pipeline.state.answers import AnswerStore
 
 
@@ -41,10 +41,9 @@ class LocalRunner(Runner):
         encoder = Encoder(resolved, "cpu", pools=resolved.job.only_embeds)
         generator = Generator(resolved.family, spec, AnswerStore(state.answers).add, ledger.call)
         try:
-            for parcel in MediaReader(state)(
-                Order(0, resolved, run, 1000, [(shard, part.uri) for shard, part in work])
-            ):
-                report(generator(encoder(Preparer(resolved, True)(parcel))))
+            for order in pacing.orders(resolved, run, placement, spec, work, itertools.count()):
+                for parcel in MediaReader(state)(order):
+                    report(generator(encoder(Preparer(resolved, True)(parcel))))
         finally:
             generator.close()
             encoder.close()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     JobSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "Result", "Session", "ask", "peek", "plan", "run"]
 
 _LAZY = {"Result": "result", "Session": "session", "ask": "session"}

@@ -105,8 +105,8 @@ class Chain:
         self._fail(MmpipeError("The encoders and engines were stopped before they had answered."))
         try:
             if ray.is_initialized() and self._thread.is_alive():
-                self._stop_engines()
-                self._thread.join(_GRACE_SECONDS if idle else 0)
+                with suppress(RayError, ValueError):
+                    (self._let_it_end if idle else self._stop_engines)()
         finally:
             self._aborted.set()
             self._thread.join(_STOP_SECONDS)
@@ -114,12 +114,14 @@ class Chain:
                 with suppress(RayError, ValueError):  # it may belong to a Ray that has since been stopped
                     ray.kill(self._coordinator)
 
+    def _let_it_end(self) -> None:
+        self._coordinator.close.remote()
+        self._thread.join(_GRACE_SECONDS)
+
     def _stop_engines(self) -> None:
         deadline = time.monotonic() + _STOP_SECONDS
-        with suppress(RayError, ValueError):
-            while ray.get(self._coordinator.stop.remote(), timeout=_STOP_SECONDS) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            self._coordinator.close.remote()
+        while ray.get(self._coordinator.stop.remote(), timeout=_STOP_SECONDS) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _collect(self, dataset: Dataset) -> None:
         try:

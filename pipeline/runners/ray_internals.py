@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray.data import Dataset
+from ray.data import Dataset, ExecutionResources
 from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 Watcher = Callable[[dict[str, int]], None]  # takes each operator's name and the bytes of its blocks in the object store
 
+_LEAST_CPUS = 2
 _WATCHER = "mmpipe_watcher"
 _watchers: dict[int, Watcher] = {}  # a dataset's context travels to the workers, so it holds only a number
 _numbers = itertools.count()
@@ -30,7 +31,10 @@ def scheduling_every(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def watching(dataset: Dataset, watcher: Watcher) -> Iterator[None]:
-    """Call it at every step of the dataset's scheduler. An exception that it raises ends the dataset."""
+    """Call it at every step of the dataset's scheduler. An exception that it raises ends the dataset.
+
+    The dataset also keeps a share of the CPUs, however many others are running.
+    """
     _watchers[number := next(_numbers)] = watcher
     dataset.context.set_config(_WATCHER, number)
     dataset.context.custom_execution_callback_classes.append(_Callback)
@@ -41,6 +45,13 @@ def watching(dataset: Dataset, watcher: Watcher) -> Iterator[None]:
 
 
 class _Callback(ExecutionCallback):
+    def before_execution_starts(self, executor: Any) -> None:
+        # Ray divides each node's CPUs among all live datasets, and rounds down. It lets one that gets none go on only
+        # while none of its tasks is running, and ours always has one that waits for work.
+        manager = executor._resource_manager
+        share = manager._get_total_resources
+        manager._get_total_resources = lambda: share().max(ExecutionResources(cpu=_LEAST_CPUS))
+
     def on_execution_step(self, executor: Any) -> None:
         if watcher := _watchers.get(executor._data_context.get_config(_WATCHER)):
             watcher({operator.name: operator.metrics.obj_store_mem_used for operator in executor._topology})

@@ -1,11 +1,13 @@
 """Jobs of several waves, on real Ray Data."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pyarrow as pa
 import pytest
 
 import pipeline
 from pipeline.driver.planner import Planner
-from tests.support.jobs import picture, read_output, write_shard
+from tests.support.jobs import picture, read_output, wait_for, write_shard
 from tests.support.stand_in import requests_seen
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
@@ -43,3 +45,16 @@ def test_a_later_wave_that_outgrows_the_engine_loads_it_again(tmp_path, job, ora
     first, second = read_output(tmp_path / "out")
     assert (summary.engine_loads, summary.requests_generated) == (2, 2)
     assert oracle.matches(first["caption"], 1) and oracle.matches(second["caption"], *[2] * 9)
+
+
+@pytest.mark.timeout(180)
+def test_a_job_goes_on_beside_more_datasets_than_there_are_cpus(tmp_path, job, local_ray):
+    write_shard(tmp_path / "in/a.parquet", [1, 2])
+    waiting = local_ray.data.range(1).map(lambda row: wait_for((tmp_path / "done").exists) and row, num_cpus=0)
+    with ThreadPoolExecutor() as pool:
+        others = [pool.submit(waiting.limit(1).take_all) for _ in range(2)]
+        try:
+            assert pipeline.run(job).requests_generated == 2
+            assert not any(other.done() for other in others)
+        finally:
+            (tmp_path / "done").touch()

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 PYTEST := $(BIN)/pytest --ignore=tests/gpu
-# Passed to pytest, as in: make test ARGS=tests/flow
+# Passed to pytest, as in: make test ARGS=tests/driver
 ARGS ?=
 
 .PHONY: install demo test test-all test-gpu quick lint

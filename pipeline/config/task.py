@@ -40,8 +40,6 @@ class HiddenStatesConfig:
 
 @dataclass(frozen=True)
 class TaskConfig:
-    """A later setting must default to None, which stored settings and keys leave out."""
-
     prompt: str | None = setting(None, "answers")
     """What to ask of each row, as a Jinja template over its columns, in place of any prompt that the row holds."""
     system: str | None = setting(None, "answers")

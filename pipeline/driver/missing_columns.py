@@ -18,6 +18,7 @@ from pipeline.sources.discovery import source_of
 from pipeline.sources.roles import is_prompt, media_rank
 from pipeline.sources.rows import open_readers
 from pipeline.state.manifest import Entry, decode_schema
+from pipeline.tasks.kinds import prompted
 
 _MEDIA = "media column"
 _FOLDER = "the folder of media"
@@ -38,7 +39,7 @@ class _Source:
 class MissingColumns:
     def __init__(self, job: Job) -> None:
         self._job = job
-        asking = [task for task in job.tasks.values() if not task.embedding]
+        asking = prompted(job).values()
         self._needs_prompts = any(task.prompt is None for task in asking)
         self._only_own_prompts = bool(job.tasks) and sum(task.prompt is None for task in asking) == len(job.tasks)
         self._needed = {name for task in asking for text in (task.prompt, task.system) for name in _needed(text or "")}

@@ -21,6 +21,7 @@ from pipeline.stages.marks import Marker
 from pipeline.state.folder import SUFFIX, StateFolder
 from pipeline.state.links import replacement_finder
 from pipeline.state.manifest import Entry, Indexed, Manifest
+from pipeline.tasks.kinds import prompted
 from pipeline.tasks.prompts import Prompter
 
 _WAVE_GROWTH = 32  # waves grow up to this many times the first, since each one reads the stored answers' keys
@@ -228,10 +229,10 @@ class Planner:
         shards = [entry.indexed for entry in self.entries if entry.indexed]
         if any(indexed.rows_read for indexed in shards):
             columns = output.unified_columns(self.entries).names
-            for name, task in self.resolved.job.tasks.items():
+            for name, task in prompted(self.resolved.job).items():
                 for warning in Prompter(name, task).check_columns(columns):
                     self._say_once(warning)
-                if task.prompt is None and not task.embedding and not any(indexed.has_prompts for indexed in shards):
+                if task.prompt is None and not any(indexed.has_prompts for indexed in shards):
                     raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{name}.prompt.")
         self._compare_shards()
         self.removals.refuse_accidents()

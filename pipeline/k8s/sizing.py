@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pipeline.config.job import Job
 from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.planning.placement import Cluster, place
+from pipeline.tasks.kinds import prompted
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class GpuGroup:
 
 def pinned(job: Job) -> Job:
     """`auto` looks at the cluster's GPUs, and a cluster at zero shows none."""
-    wanted = [task.hidden_states for task in job.tasks.values() if not task.embedding]
+    wanted = [task.hidden_states for task in prompted(job).values()]
     layers = frozenset(layer for states in wanted if states for layer in states.layers)
     chosen = "transformers" if why_no_hidden_states(layers, not all(wanted)) else "vllm"
     backend = chosen if job.engine.backend == "auto" else job.engine.backend

@@ -7,6 +7,7 @@ from typing import Literal
 from pipeline.config.engine import MOST_PER_GPU, NO_ENGINE
 from pipeline.config.job import Job
 from pipeline.errors import ConfigError
+from pipeline.tasks.kinds import prompted
 
 _SHARED_ENGINE_MEMORY = 0.8
 _OWN_ENGINE_MEMORY = 0.9
@@ -55,7 +56,7 @@ class Placement:
 
 def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = None, weights: int = 0) -> Placement:
     """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot. `weights` is the model's size in bytes."""
-    if job.encoder.mode == "engine" and any(task.embedding for task in job.tasks.values()):
+    if job.encoder.mode == "engine" and prompted(job) != job.tasks:
         raise ConfigError("An embedding task needs the encoder pool: set encoder.mode to auto or pool.")
     if job.only_embeds:
         return _encoders_alone(job, cluster)
@@ -107,7 +108,7 @@ def _forced_mode(job: Job, backend: str, has_tower: bool) -> tuple[str, str]:
         return "engine", "only vLLM has this model's vision encoder"
     if backend == "transformers":
         return "pool", "the transformers engine takes embeddings"
-    if any(task.embedding for task in job.tasks.values()):
+    if prompted(job) != job.tasks:
         return "pool", "a task asks for embeddings"
     return "auto", ""
 

@@ -29,7 +29,6 @@ class Work:
     items: int
     requests: int
     media: int
-    embedding_rows: int
     prompt_tokens: int
     shared_tokens: int  # of those, about how many lie in a prefix that another request computes
     max_tokens: int
@@ -100,7 +99,7 @@ class Grouper:
             storage.write_bytes(uri, tables.to_parquet(items.sort_by("place")))
         requests = pa.Table.from_struct_array(pc.list_flatten(items["requests"]))
         media = pa.Table.from_struct_array(pc.list_flatten(items["media"]))
-        shapes = media.group_by(["kind", "width", "height"]).aggregate([([], "count_all")]).to_pylist()
+        shapes = media.group_by(["kind", "width", "height"]).aggregate([]).to_pylist()
         layouts = [
             self.resolved.family.layout(MediaInfo("", shape["kind"], shape["width"], shape["height"]))
             for shape in shapes
@@ -111,7 +110,6 @@ class Grouper:
             items=len(items),
             requests=len(requests),
             media=len(media),
-            embedding_rows=sum(layout.rows * shape["count_all"] for layout, shape in zip(layouts, shapes, strict=True)),
             prompt_tokens=pc.sum(requests["prompt_tokens"]).as_py(),
             shared_tokens=round(self._share_of_shared(items) * pc.sum(requests["prompt_tokens"]).as_py()),
             max_tokens=pc.sum(requests["max_tokens"]).as_py(),

@@ -1,6 +1,7 @@
 """The kinds of task. A new one is a subclass of Task in a file of its own, and a row here."""
 
 from pipeline.config.job import Job
+from pipeline.config.task import TaskConfig
 from pipeline.models.base import Family
 from pipeline.tasks.choices import ChoicesTask
 from pipeline.tasks.features import EmbeddingTask, HiddenStatesTask
@@ -24,3 +25,8 @@ def kind_of(settings: Settings) -> type[Task]:
 
 def resolve_tasks(job: Job, family: Family) -> dict[str, Task]:
     return {name: kind_of(vars(config))(name, job, family) for name, config in job.tasks.items()}
+
+
+def prompted(job: Job) -> dict[str, TaskConfig]:
+    """The tasks that ask the language model. The others need only the vision encoder."""
+    return {name: config for name, config in job.tasks.items() if kind_of(vars(config)).has_prompt}

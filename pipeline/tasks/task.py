@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pipeline.config.fields import changed_settings
 from pipeline.errors import ConfigError, RowError
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
@@ -96,8 +97,8 @@ class Task(ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """As the manifest stores them. The output's columns follow from these alone."""
-        values: dict[str, Any] = asdict(self.config) | {"lora": self.adapter}
-        for example, media in zip(values["examples"] or (), self.examples, strict=True):
+        values: dict[str, Any] = changed_settings(self.config, "answers") | {"lora": self.adapter}
+        for example, media in zip(values.get("examples", ()), self.examples, strict=True):
             example["media"] = [info.key for info, _ in media]
         values["reasoning"] = True if self.generates and self.family.thought else None
         return {name: value for name, value in values.items() if value is not None}

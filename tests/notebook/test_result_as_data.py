@@ -8,7 +8,7 @@ from PIL import Image
 from pipeline.errors import ConfigError
 from pipeline.notebook.data import stage
 from pipeline.notebook.result import Result
-from tests.inputs.helpers import Read, key, pixels, png, write
+from tests.sources.helpers import Read, key, pixels, png, write
 from tests.support.local import run_locally
 
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.inputs.helpers import jsonl, write
 from tests.models.support import ROOT
+from tests.sources.helpers import jsonl, write
 from tests.support.checkpoints import write_checkpoint
 
 # The cap is on memory that can be written to. Arrow's own allocator would reserve more than that at once.

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from pipeline.cli import main
-from tests.inputs.helpers import jsonl, tar, write
 from tests.models.support import run_python
+from tests.sources.helpers import jsonl, tar, write
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import picture, save_job, stand_in_job, write_shard
 

@@ -14,9 +14,9 @@ from pipeline.records import Shard
 from pipeline.sources import base
 from pipeline.sources.discovery.choice import Chooser
 from pipeline.sources.discovery.files import list_input
+from pipeline.sources.discovery.lakes import keep_live_files
 from pipeline.sources.filenames import count_suffixes
 from pipeline.sources.formats import folder, reader_class
-from pipeline.sources.lakes.find import keep_live_files
 from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching
 

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from pipeline.io import storage
 from pipeline.sources import base
 from pipeline.sources.base import Damage, Record
+from pipeline.sources.formats.changes import Changes
 from pipeline.sources.formats.columnar import ColumnarReader, between, cut_groups, with_unique_names
-from pipeline.sources.lakes.changes import Changes
 
 _BATCH_BYTES = 16 << 20
 _READ_BYTES = 1 << 20

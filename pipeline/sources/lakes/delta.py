@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pipeline.io import storage
 from pipeline.sources.base import read_partitions
-from pipeline.sources.lakes.changes import Changes, pack_deleted
+from pipeline.sources.formats.changes import Changes, pack_deleted
 from pipeline.sources.lakes.files import LiveFile, parquet_file, store_options
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.io.keys import hash_values
-from pipeline.sources.lakes.changes import Changes
+from pipeline.sources.formats.changes import Changes
 
 
 @dataclass(frozen=True)

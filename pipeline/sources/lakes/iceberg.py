@@ -10,7 +10,7 @@ from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import StaticTable, Table
 
 from pipeline.io import storage
-from pipeline.sources.lakes.changes import Changes, pack_deleted
+from pipeline.sources.formats.changes import Changes, pack_deleted
 from pipeline.sources.lakes.files import LiveFile, parquet_file
 
 

@@ -14,7 +14,7 @@ from pipeline.sources import discover
 from pipeline.sources.discovery import files as listing
 from pipeline.sources.patterns import expand_braces
 from pipeline.state.folder import StateFolder
-from tests.inputs.helpers import Read, data_uri, jsonl, key, make_job, parquet, png, tar, write
+from tests.sources.helpers import Read, data_uri, jsonl, key, make_job, parquet, png, tar, write
 
 
 def found(uri, previous=(), **settings):

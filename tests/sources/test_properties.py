@@ -17,9 +17,9 @@ from pipeline.errors import ConfigError, RowError, ShardError
 from pipeline.media import identify
 from pipeline.sources.formats import jsonscan
 from pipeline.sources.patterns import expand_braces
-from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, seeded, tar, write
-from tests.inputs.test_audio import clip
-from tests.inputs.test_jobfile import TEXT
+from tests.config.test_jobfile import TEXT
+from tests.media.test_audio import clip
+from tests.sources.helpers import Read, b64, data_uri, jsonl, key, parquet, png, seeded, tar, write
 
 texts = st.text(st.sampled_from(',;\t|"\\\r\n{}[] é😀a0') | st.characters(codec="utf-8", min_codepoint=1), max_size=12)
 rows = st.lists(st.tuples(texts, st.integers(0, 5)), min_size=1, max_size=6)

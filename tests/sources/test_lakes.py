@@ -30,7 +30,7 @@ from pipeline.errors import ConfigError, ShardError
 from pipeline.io import storage
 from pipeline.sources import base, discover, discovery
 from pipeline.sources.lakes.files import store_options
-from tests.inputs.helpers import Read, key, make_job, parquet, png, write
+from tests.sources.helpers import Read, key, make_job, parquet, png, write
 from tests.support.local import run_locally
 
 

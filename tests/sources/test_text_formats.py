@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.errors import ConfigError, ShardError
-from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, png, write
+from tests.sources.helpers import Read, b64, data_uri, jsonl, key, png, write
 
 ROWS = [
     {"id": "007", "image": "0.png", "title": "Café, crème; 1|2"},
@@ -251,7 +251,7 @@ def test_a_list_of_names_and_classes_needs_no_header(folder, gap):
 CAPPED = """
 import resource, sys
 from pipeline.errors import MmpipeError
-from tests.inputs.helpers import Read
+from tests.sources.helpers import Read
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + (500 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))

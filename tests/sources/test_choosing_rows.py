@@ -4,7 +4,7 @@ import pytest
 
 from pipeline import media
 from pipeline.errors import ConfigError
-from tests.inputs.helpers import Read, jsonl, parquet, png, write
+from tests.sources.helpers import Read, jsonl, parquet, png, write
 
 TABLE = {
     "n": [0, 1, 2, 3],

@@ -5,7 +5,7 @@ import pytest
 from pipeline.errors import ConfigError
 from pipeline.sources import base
 from pipeline.sources.formats import jsonscan
-from tests.inputs.helpers import Read, jsonl, png, write
+from tests.sources.helpers import Read, jsonl, png, write
 
 ROWS = [{"image": f"{seed}.png", "question": f"Shelf {seed}?"} for seed in range(3)]
 FILES = [{"id": seed, "file_name": f"{seed}.png"} for seed in range(3)]

@@ -10,7 +10,7 @@ import pytest
 from pipeline.errors import ConfigError, ShardError
 from pipeline.io.schemas import ROWS
 from pipeline.sources import base, conform_columns, unify_columns
-from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
+from tests.sources.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
 
 CELLS = {
     "bytes": png,

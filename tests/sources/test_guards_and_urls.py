@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from pipeline.sources.rows import web
-from tests.inputs.helpers import Read, jsonl, key, png, tar, write
+from tests.sources.helpers import Read, jsonl, key, png, tar, write
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

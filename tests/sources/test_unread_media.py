@@ -10,7 +10,7 @@ import pytest
 from pyarrow import feather
 
 from pipeline.errors import ConfigError
-from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, pixels, png, write
+from tests.sources.helpers import Read, b64, data_uri, jsonl, key, parquet, pixels, png, write
 
 ASKED = {"tasks.answer.prompt": "Describe the picture."}
 MP4 = b"\0\0\0\x18ftypisom\0\0\0\0isommp42" * 2

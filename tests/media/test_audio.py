@@ -8,7 +8,7 @@ import soundfile
 from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.media import audio, decode, identify
-from tests.inputs.helpers import Read, b64, jsonl, parquet, png, write
+from tests.sources.helpers import Read, b64, jsonl, parquet, png, write
 
 DEFAULTS = MediaConfig()
 

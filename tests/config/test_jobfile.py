@@ -6,7 +6,7 @@ import pytest
 import pipeline
 from pipeline.config.jobfile import load_job, parse_setting
 from pipeline.errors import ConfigError
-from tests.inputs.helpers import write
+from tests.sources.helpers import write
 
 TEXT = """\
 input: {uri: photos, limit: 1_000}

@@ -12,7 +12,7 @@ from pipeline.io import storage
 from pipeline.planning.resolved import scan_settings
 from pipeline.sources import base, discover, discovery
 from pipeline.stages.scan import rescan_rows, scan_batches, scan_shard
-from tests.inputs.helpers import Read, data_uri, jsonl, key, make_job, parquet, png, write
+from tests.sources.helpers import Read, data_uri, jsonl, key, make_job, parquet, png, write
 
 
 def stored(shards):

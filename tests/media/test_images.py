@@ -14,7 +14,7 @@ from pipeline.errors import ConfigError, RowError
 from pipeline.io.keys import hash_bytes
 from pipeline.media import decode, identify
 from pipeline.media.image import jpeg
-from tests.inputs.helpers import encode, pixels, png, seeded
+from tests.sources.helpers import encode, pixels, png, seeded
 
 pillow_heif.register_heif_opener()
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.errors import ShardError
-from tests.inputs.helpers import Read, key, parquet, png, tar, write
+from tests.sources.helpers import Read, key, parquet, png, tar, write
 
 
 def samples(count):

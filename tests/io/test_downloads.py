@@ -12,7 +12,7 @@ from pipeline.errors import MmpipeError, ShardError
 from pipeline.io import remote, storage
 from pipeline.sources import discover
 from pipeline.sources.discovery import files as listing
-from tests.inputs.helpers import Read, jsonl, key, make_job, png
+from tests.sources.helpers import Read, jsonl, key, make_job, png
 
 ROWS = jsonl({"prompt": f"row {at:02d}"} for at in range(20)).encode()
 

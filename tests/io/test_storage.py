@@ -16,7 +16,7 @@ from pipeline.errors import ConfigError, MmpipeError, ShardError
 from pipeline.io import storage
 from pipeline.sources import discover
 from pipeline.stages.scan import scan_shard
-from tests.inputs.helpers import Read, jsonl, key, make_job, parquet, png, tar, write
+from tests.sources.helpers import Read, jsonl, key, make_job, parquet, png, tar, write
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from pipeline.config.fields import setting
 from pipeline.config.jobfile import load_job
-from pipeline.config.task import TaskConfig
 from pipeline.errors import ConfigError
 from pipeline.planning.changes import refuse_changes, stored_settings, stored_source
 from pipeline.planning.resolved import ResolvedJob
@@ -113,10 +112,6 @@ def test_a_later_setting_at_its_default_changes_nothing_stored(job, name):
     before, after = stored(job), stored(replace(job, **{name: later(**vars(section))}))
     assert after[:2] == before[:2]
     refuse_changes(before[2], after[2])
-
-
-def test_a_later_setting_of_a_task_defaults_to_none_which_is_not_stored():
-    assert [own.name for own in fields(TaskConfig) if own.default is not None and not own.metadata["always"]] == []
 
 
 @pytest.mark.parametrize("key", ["engine.context_length", "engine.args.max_model_len"])

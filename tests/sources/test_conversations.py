@@ -3,7 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from tests.inputs.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
+from tests.sources.helpers import Read, b64, data_uri, jsonl, key, parquet, png, write
 
 IMAGE = {"type": "image"}
 

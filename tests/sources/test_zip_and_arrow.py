@@ -10,7 +10,7 @@ from pipeline.errors import ShardError
 from pipeline.io import storage
 from pipeline.sources import base, discover
 from pipeline.sources.formats.arrow import ArrowReader
-from tests.inputs.helpers import Read, key, parquet, png, write
+from tests.sources.helpers import Read, key, parquet, png, write
 
 FILES = {
     "photos/b.png": png(1),

@@ -104,15 +104,13 @@ class Chain:
         idle = self.running and not self._submissions
         self._fail(MmpipeError("The encoders and engines were stopped before they had answered."))
         try:
-            if ray.is_initialized() and self._thread.is_alive():
-                with suppress(RayError, ValueError):
+            if self._thread.is_alive():
+                with suppress(RayError):
                     (self._let_it_end if idle else self._stop_engines)()
         finally:
             self._aborted.set()
             self._thread.join(_STOP_SECONDS)
-            if ray.is_initialized():
-                with suppress(RayError, ValueError):  # it may belong to a Ray that has since been stopped
-                    ray.kill(self._coordinator)
+            ray.kill(self._coordinator)
 
     def _let_it_end(self) -> None:
         self._coordinator.close.remote()

@@ -1,8 +1,9 @@
-"""Everything of Ray's that mmpipe needs and that has no public call. tests/runners/test_ray_internals.py tries each."""
+"""Everything of Ray's that mmpipe needs and that has no public call. A test is named after each function."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import ray
@@ -55,6 +56,20 @@ class _Callback(ExecutionCallback):
     def on_execution_step(self, executor: Any) -> None:
         if watcher := _watchers.get(executor._data_context.get_config(_WATCHER)):
             watcher({operator.name: operator.metrics.obj_store_mem_used for operator in executor._topology})
+
+
+@cache
+def before_shutdown(action: Callable[[], None]) -> None:
+    """A dataset that outlives `ray.shutdown` would start another Ray from its own thread."""
+    disconnect = ray._private.worker.disconnect
+
+    def act_first(*arguments: Any, **named: Any) -> None:
+        try:
+            action()
+        finally:
+            disconnect(*arguments, **named)
+
+    ray._private.worker.disconnect = act_first
 
 
 def task_is_retried() -> bool:

@@ -19,6 +19,7 @@ from pipeline.records import Shard
 from pipeline.runners import cluster, specs
 from pipeline.runners.chain import Chain
 from pipeline.runners.logs import logs_to
+from pipeline.runners.ray_internals import before_shutdown
 from pipeline.stages.group import Work
 from pipeline.stages.parcels import Parcel
 from pipeline.state.folder import StateFolder
@@ -102,8 +103,7 @@ class Runner:
         return specs.for_later_waves(resolved, spec) if more else spec
 
     def _start(self, resolved: ResolvedJob, state: StateFolder, placement: Placement) -> Chain:
-        for session in list(_sessions):  # a cell that runs twice would wait for the GPUs that its first run holds
-            session.unload()
+        _unload_sessions()  # a cell that runs twice would wait for the GPUs that its first run holds
         if placement.device == "gpu":
             cluster.wait_for_gpus(placement, resolved.job.run.gpu_wait_seconds)
         self._chain = Chain(resolved, state, self._cluster, placement, self._local)
@@ -118,6 +118,7 @@ class SessionRunner(Runner):
     def __init__(self) -> None:
         self._ray = ExitStack()
         _sessions.add(self)
+        before_shutdown(_unload_sessions)
 
     def join(self, resolved: ResolvedJob, state: StateFolder, stack: ExitStack) -> None:
         if not ray.is_initialized():  # whoever started it may have stopped it since
@@ -146,6 +147,11 @@ class SessionRunner(Runner):
 
     def _with_room(self, resolved: ResolvedJob, spec: EngineSpec, more: bool) -> EngineSpec:
         return specs.for_later_tasks(resolved, spec)
+
+
+def _unload_sessions() -> None:
+    for session in list(_sessions):
+        session.unload()
 
 
 def _check_engine(family: Family, spec: EngineSpec) -> None:

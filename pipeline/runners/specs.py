@@ -39,7 +39,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
 
 
 def _shares_prefixes(resolved: ResolvedJob, work: Sequence[Work]) -> bool:
-    if any(task.engine_calls > 1 for task in resolved.tasks.values()) or not resolved.family.has_tower:
+    if any(task.engine_calls > 1 for task in resolved.tasks.values()):
         return True
     return sum(part.shared_tokens for part in work) >= _WORTH_SHARING * sum(part.prompt_tokens for part in work)
 

@@ -78,6 +78,12 @@ def test_a_small_model_gets_several_engines_where_there_is_room(tuned, size, opt
     assert ("kv_cache_memory_bytes" in settings) is (engines > 1)
 
 
+def test_defaults_give_way_to_arguments_that_they_would_contradict(tuned):
+    given = {"max_num_batched_tokens": 512, "compilation_config": {"max_cudagraph_capture_size": 64}}
+    _, settings = tuned("9B", {"engine.args": given}, shares_prefixes=False)
+    assert settings["max_num_seqs"] == 512 and "compilation_config" not in settings
+
+
 def test_fp8_is_the_same_request_as_its_argument():
     short, long = (
         load_job({"input": {"uri": "x"}, "engine": engine}).engine

@@ -189,3 +189,12 @@ class TestOnAPretendedGpu:
             signal.signal(signal.SIGINT, usual)
         self.assert_freed(tmp_path)
         assert session.ask(images(), "Again?").summary.requests_generated == 3
+
+
+def test_before_shutdown_unloads_a_session_and_its_next_call_starts_ray_again(tmp_path, cheap_model):
+    with pipeline.Session({"engine": stand_in_job(tmp_path, "")["engine"]}, model=cheap_model) as session:
+        session.ask(images(), "What?")
+        ray.shutdown()
+        assert not [thread for thread in threading.enumerate() if thread.name.startswith("StreamingExecutor")]
+        assert session.ask(images(), "Again?").summary.engine_loads == 1
+    assert not ray.is_initialized()

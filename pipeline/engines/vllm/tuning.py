@@ -21,6 +21,9 @@ _LEAST_SEQUENCES = 8
 # A running request's share of the cache, in recurrent states: its own and a page of keys, and then its primer's too.
 _STATES, _PRIMED_STATES = 1.5, 2.4
 _PRIMED_STEP_TOKENS = 8192  # half of vLLM's, so that the few requests in flight still fill several steps
+_GRAPH_ARGUMENTS = frozenset(
+    {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config"}
+)
 
 
 def sized(family: Family, spec: EngineSpec) -> EngineSpec:
@@ -29,6 +32,7 @@ def sized(family: Family, spec: EngineSpec) -> EngineSpec:
         return spec
     card = card_bytes()
     sequences = spec.sequences if card and card >= _LARGE_CARD else _SMALL_CARD_SEQUENCES
+    sequences = min(sequences, spec.config.arguments.get("max_num_batched_tokens", sequences))
     if card and (state := family.state_bytes):
         tensor, pipeline = spec.config.ranks
         each = state * (_PRIMED_STATES if wants_primers(family, spec) else _STATES) / (tensor * pipeline)
@@ -41,7 +45,7 @@ def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
     settings: dict[str, Any] = {"max_num_seqs": max_sequences(spec)}
     if primed := wants_primers(family, spec):
         settings |= {"enable_prefix_caching": True, "prefix_match_unit": MATCH_UNIT}
-    elif family.state_bytes:  # with nothing to share, saving states only costs
+    elif family.state_bytes and family.has_tower:  # with nothing to share, saving states only costs
         settings["enable_prefix_caching"] = False
     if spec.device == "cpu":
         # Together these skip the warm-up, and the claim on most of the machine's memory.
@@ -51,7 +55,7 @@ def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
     if spec.engines_on_gpu > 1 and (card := card_bytes()):
         # vLLM would measure what is free while the others load, and count their memory as its own.
         settings["kv_cache_memory_bytes"] = max(_GIB, _cache_bytes(family, spec, card))
-    if not {"enforce_eager", "speculative_config", "max_cudagraph_capture_size"} & spec.config.arguments.keys():
+    if _GRAPH_ARGUMENTS.isdisjoint(spec.config.arguments):
         settings["compilation_config"] = {"cudagraph_capture_sizes": _graph_sizes(max_sequences(spec))}
     return settings
 
@@ -63,7 +67,8 @@ def max_sequences(spec: EngineSpec) -> int:
 def wants_primers(family: Family, spec: EngineSpec) -> bool:
     """vLLM keeps a recurrent layer's state only where a prompt ends, so a shared prefix must be a prompt of its own."""
     caches = spec.config.arguments.get("enable_prefix_caching", spec.shares_prefixes)
-    return bool(caches and family.state_bytes and not spec.tapped_layers)
+    # Only vLLM knows how long the media of a model without a family are, so such a model keeps vLLM's own cache.
+    return bool(caches and family.state_bytes and family.has_tower and not spec.tapped_layers)
 
 
 def _graph_sizes(sequences: int) -> list[int]:

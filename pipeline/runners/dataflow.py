@@ -1,5 +1,6 @@
 """Runs plain stage functions on Ray Data. Only small records, one or so a shard, come back to the driver."""
 
+import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -62,8 +63,12 @@ def map_blocks(dataset: Dataset, function: Callable[..., Any], *arguments: objec
 def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa.Table]:
     keep_freed_memory()
     for value in unpack(block):
-        with isolated() if task_is_retried() else nullcontext():  # a picture may be what killed the last worker
-            result = function(value)
+        try:
+            with isolated() if task_is_retried() else nullcontext():  # a picture may be what killed the last worker
+                result = function(value)
+        except KeyboardInterrupt:
+            # Ray has cancelled the task, perhaps inside torch's import, which cannot run twice in one process.
+            os._exit(1)
         yield pack(result)
     if "torch" in sys.modules:
         freeze_imports()

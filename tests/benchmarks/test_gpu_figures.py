@@ -55,6 +55,12 @@ def test_lines_of_several_calls_are_compared_by_gpu_time_and_only_with_their_lik
     assert found["first_answer_ratio"] == 1.1
     assert found["gpu_hours_a_million"]["mmpipe"] == pytest.approx(2e6 / 216 / 3600, abs=0.001)
 
+    results.record(
+        alike | {"side": "mmpipe", "rate": 150, "set": [], "first_answer_seconds": 44, "too_short": True}, file
+    )
+    (short,) = results.comparisons(file)
+    assert short["rate"]["mmpipe"] == 120  # with all of the tower's time
+
 
 def test_tensors_cross_shared_memory_unchanged():
     tensors = [torch.tensor([True] * 3), torch.tensor(7), torch.randn(3, 5).bfloat16().T, torch.arange(4)]

@@ -190,9 +190,9 @@ def test_an_engine_that_spans_nodes_removes_its_placement_group(actor, llama, en
 
 def test_a_restarted_actor_removes_the_group_that_it_left(actor):
     def claim():
-        from pipeline.engines.vllm.gpu_group import Placement
+        from pipeline.engines.vllm.gpu_group import GpuGroup
 
-        placement = Placement(FAKE_GPUS)
+        placement = GpuGroup(FAKE_GPUS)
         placement.fetch_everywhere(lambda: ["/models"])
         return placement.group
 

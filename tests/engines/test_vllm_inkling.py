@@ -49,7 +49,7 @@ def test_images_and_clips_reach_their_places(host, tmp_path):
 @pytest.mark.long
 def test_the_real_plugin_model_loads_its_checkpoint_and_lacks_only_kernels(tmp_path):
     family = tiny_family("inkling", tmp_path, "bfloat16")
-    family.name = "unchecked"  # or it is refused before it starts
+    family.has_vllm_cpu_kernels = True  # or it is refused before it starts
     with closing(Host()) as host:  # vLLM has cached the stand-in in the other
         host.start(family, spec_for("vllm", PROBE))
         (model,) = host.run(describe_model)

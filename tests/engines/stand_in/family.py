@@ -11,6 +11,7 @@ class StandIn(Inkling):
     """Its plugin model is the one in this package."""
 
     name = "inkling_stand_in"
+    has_vllm_cpu_kernels = True
 
 
 def write_stand_in(folder):

@@ -1,7 +1,9 @@
 """The encoder and engine stages as Ray Data actors."""
 
+import atexit
 import logging
 import os
+import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,10 +17,14 @@ from pipeline.errors import EngineDeadError, MmpipeError
 from pipeline.runners.processes import collect_garbage_rarely, keep_freed_memory, switch_threads_often
 from pipeline.stages.parcels import pack, unpack
 
+_EXIT_SECONDS = 30
+
 
 class _StageActor:
     def __init__(self, build: Callable[[], Any]) -> None:
         keep_freed_memory()
+        # Ray's C++ destructors can deadlock as a worker exits, which would leave it holding its memory.
+        atexit.register(signal.alarm, _EXIT_SECONDS)
         self._stage: Any = None
         self._failure: Exception | None = None
         self._warnings: SimpleQueue[logging.LogRecord] = SimpleQueue()

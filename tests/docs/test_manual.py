@@ -16,6 +16,8 @@ from pipeline.runners import dataflow
 from tests.docs.reader import EXAMPLE, ROOT, Reader
 from tests.support.local import LocalRunner
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SELF_CHECKING = ["configuration", "contributing", "index"]
 
@@ -94,7 +96,6 @@ def test_notebooks(follow):
     assert len(column(rows, "generated_text")) == 6 and "in one sentence" in Path("job.yaml").read_text()
 
 
-@pytest.mark.slow
 def test_choose_a_model(follow):
     small, large = follow("docs/how-to/choose-a-model.md").placements
     assert small.engines.most + small.encoders.most == 8

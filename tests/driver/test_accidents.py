@@ -26,6 +26,8 @@ from pipeline.stages import index
 from tests.support.jobs import picture, read_output, save_job, write_shard
 from tests.support.local import LocalRunner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):

@@ -150,6 +150,7 @@ class Mirrored(SmolVLM):
         return SmolVLM(self.checkpoint, self.config).load_tower(device, dtype)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_split_path_shows(job, monkeypatch):
     monkeypatch.setattr("pipeline.models._family_class", lambda _: Mirrored)
     comparison = compare(job, rows=0)
@@ -159,6 +160,7 @@ def test_a_fault_in_the_split_path_shows(job, monkeypatch):
     assert comparison.log in str(comparison) and Path(comparison.log).exists()
 
 
+@pytest.mark.slow
 def test_a_side_that_fails_says_why(job, tmp_path):
     config = tmp_path / "model" / "config.json"
     config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3', 1))

@@ -33,6 +33,8 @@ from tests.engines.support import (
 )
 from tests.support.checkpoints import write_adapter
 
+pytestmark = pytest.mark.slow
+
 SPEC = spec_for("transformers")
 STOCK = replace(SPEC, embedded=False)
 EXACT = 1e-3

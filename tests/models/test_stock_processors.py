@@ -73,6 +73,7 @@ def check_sizes(family, processor, sizes, levels):
         ("kimi_vl", {"max_pixels": 20_000}, 1),
     ],
 )
+@pytest.mark.slow
 def test_ids_and_pixels_match_over_sizes(family, tiny, name, settings, levels):
     processor = AutoProcessor.from_pretrained(tiny(name), trust_remote_code=True)
     check_sizes(family(name, **settings), processor, SIZES, levels)

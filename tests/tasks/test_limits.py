@@ -10,6 +10,8 @@ from tests.models.support import ROOT
 from tests.sources.helpers import jsonl, write
 from tests.support.checkpoints import write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 # The cap is on memory that can be written to. Arrow's own allocator would reserve more than that at once.
 CAPPED = """
 import os, resource, sys

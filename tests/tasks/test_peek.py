@@ -117,6 +117,7 @@ print(json.dumps([row["error"], heavy, [name for name in opened if name.endswith
 """
 
 
+@pytest.mark.slow
 def test_checking_a_model_loads_nothing_heavy(tmp_path, job, cheap_model):
     models = [
         shutil.copytree(cheap_model, tmp_path / "plain"),

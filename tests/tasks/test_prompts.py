@@ -88,6 +88,7 @@ def answer_with(tmp_path, model, script, **task):
     ],
     ids=["text", "stop", "schema", "choices"],
 )
+@pytest.mark.slow
 def test_reasoning_goes_apart_from_the_answer(tmp_path, models, family, thought, task, written, expected):
     value, info = answer_with(tmp_path, models[family], thought + written, thinking=True, **task)
     assert (value, info["reasoning"], info["error"]) == (expected, "I see cats. Two.", None)

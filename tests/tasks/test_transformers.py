@@ -113,6 +113,7 @@ def test_embeddings_alone_load_no_language_model(tmp_path, cheap_model):
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "llama4", "kimi_vl", "inkling"])
+@pytest.mark.slow
 def test_even_random_weights_keep_to_a_schema(tmp_path, family):
     write_shard(tmp_path / "in/a.parquet", NUMBERS)
     fields = {"kind": {"enum": ["cat", "dog"]}, "legs": {"type": "integer", "minimum": 0, "maximum": 9}}

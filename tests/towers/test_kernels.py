@@ -30,6 +30,7 @@ check(64, torch.float32)
 """
 
 
+@pytest.mark.slow
 def test_interpreted_kernels_agree_with_torch_unless_their_overflow_guard_is_off():
     done = subprocess.run(
         [sys.executable, "-c", INTERPRET], env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True

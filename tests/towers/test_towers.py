@@ -142,6 +142,7 @@ def test_an_unknown_activation_is_refused():
         family.load_tower(CPU, torch.float32)
 
 
+@pytest.mark.slow
 def test_towers_import_no_heavy_framework():
     modules = ", ".join([*(f"pipeline.models.{name}.tower" for name in FAMILIES), "pipeline.models.towers.runner"])
     code = f"import sys, {modules}; print(sorted(sys.modules.keys() & {{'transformers', 'vllm', 'ray'}}))"

@@ -18,7 +18,7 @@ def test_the_undisturbed_run_is_right(chaos, oracle):
     assert all(oracle.matches(row["caption"], row["number"]) for row in chaos.reference)
 
 
-@pytest.mark.parametrize(("seed", "place"), [(1, "local"), (2, "s3")])
+@pytest.mark.parametrize(("seed", "place"), [pytest.param(1, "local", marks=pytest.mark.long), (2, "s3")])
 def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, place):
     if place == "s3":
         chaos.round(seed, f"{store.uri}/{seed}", store)

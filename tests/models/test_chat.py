@@ -49,6 +49,7 @@ FRAGMENTS = st.sampled_from(["<", "|", ">", "im_end", "<|im_end|>", "</think>", 
 
 @settings(max_examples=100, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(texts=st.lists(st.lists(FRAGMENTS | st.text(max_size=3)).map("".join), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_no_text_changes_the_turns(tiny, texts):
     qwen = load(tiny("qwen3_5"))
 

@@ -156,6 +156,7 @@ except MmpipeError as error:
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_hub_sends_weights_only_when_asked_and_in_one_format(hub, tmp_path):
     assert hub.open() == "a" * 40
     assert "tokenizer.json" in hub.sent and not any(map(stores.is_weights, hub.sent))

@@ -10,6 +10,7 @@ from tests.ops.support import ROOT, BarePython, copy_checkout, output_of
 from tests.support.jobs import read_output, write_shard
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_whole_package_and_its_metadata(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())

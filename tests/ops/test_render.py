@@ -92,6 +92,7 @@ def test_a_bad_declaration_of_nodes_is_refused(monkeypatch, text):
 @example('It\'s "$HOME" $(RAY_ADDRESS) $$5 `date`; {{ a }} \\n \\\n\t#é 🙂  \u2028\x85 no: [')
 @example("null")
 @example("1e3")
+@pytest.mark.slow
 def test_text_survives_yaml_kubernetes_and_the_shell(text):
     tasks = {f"a.{text}": {"prompt": text, "stop": [text]}, "plain": {}}
     job = load_job(JOB | {"tasks": tasks, "engine": {"args": {"text": text, "rate": 1e-5, "on": [True, None]}}})

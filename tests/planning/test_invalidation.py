@@ -89,6 +89,7 @@ def with_another_value(job, key):
 
 
 @pytest.mark.parametrize("key", sorted(FIELDS.keys() - UNTRIED))
+@pytest.mark.slow
 def test_a_change_invalidates_what_the_field_declares(job, key):
     declared = set(FIELDS[key].metadata["json_schema_extra"]["invalidates"])
     scan, requests, manifest = stored(job)

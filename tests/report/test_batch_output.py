@@ -97,6 +97,7 @@ def test_other_input_is_refused(tmp_path, begin):
         export_batch(begin().index().uri, str(tmp_path / "results.jsonl"))
 
 
+@pytest.mark.slow
 def test_the_commands(export, tmp_path):
     export([chat("a", "hi"), chat("b", "later")])
     exported = run_command("export", tmp_path / "out", tmp_path / "again.jsonl", "--json")

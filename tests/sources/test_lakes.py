@@ -127,6 +127,7 @@ def job(lake, tmp_path, cheap_model):
     }
 
 
+@pytest.mark.slow
 def test_an_append_or_a_delete_answers_no_old_row_again(lake, job):
     before = discover(make_job(lake.uri).input)
     assert run_locally(job)[0].requests_generated == 3
@@ -149,6 +150,7 @@ def test_a_tables_files_have_one_origin_before_and_after_they_are_rewritten(lake
 
 
 @pytest.mark.parametrize("kind", ["delta", "lance"])
+@pytest.mark.slow
 def test_a_compaction_removes_no_row_and_answers_none_again(lake, job):
     run_locally(job)
     if lake.kind == "delta":

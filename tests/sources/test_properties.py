@@ -71,6 +71,7 @@ KINDS = ["parquet", "jsonl", "jsonl.gz", "json", "csv", "tsv", "tar"]
 @pytest.mark.parametrize("kind", KINDS)
 @seeded(40)
 @given(written=rows)
+@pytest.mark.slow
 def test_each_reader_returns_what_was_written(tmp_path, monkeypatch, kind, written):
     monkeypatch.setattr(jsonscan, "CHUNK", 7 if kind == "json" else 1 << 16)
     read = Read(write(tmp_path / f"a.{kind}", dump(kind, written)))

@@ -4,14 +4,14 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import wraps
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any, Literal
 
 import ray
 from ray.exceptions import GetTimeoutError, NodeDiedError, RayTaskError, TaskUnschedulableError, WorkerCrashedError
 from ray.util.placement_group import placement_group, remove_placement_group
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from pipeline.config.nodes import FOR_ENCODERS, FOR_ENGINES, NODE_SETTINGS, declared_groups
 from pipeline.engines.memory import card_bytes
@@ -60,17 +60,12 @@ def wait_for_worker(seconds: float) -> None:
             raise MmpipeError(f"No node with a CPU joined within run.gpu_wait_seconds ({seconds:g} s).") from None
 
 
-def _again_if_a_node_dies(probe: Callable[..., Any]) -> Callable[..., Any]:
-    """A dead node is listed as alive for some seconds, and a task that is pinned to it fails once Ray knows."""
-
-    @wraps(probe)
-    def patient(*arguments: object) -> Any:
-        for _ in range(_PROBES - 1):
-            with suppress(TaskUnschedulableError, NodeDiedError, WorkerCrashedError):
-                return probe(*arguments)
-        return probe(*arguments)
-
-    return patient
+# A dead node is listed as alive for some seconds, and a task that is pinned to it fails once Ray knows.
+_again_if_a_node_dies = retry(
+    retry=retry_if_exception_type((TaskUnschedulableError, NodeDiedError, WorkerCrashedError)),
+    stop=stop_after_attempt(_PROBES),
+    reraise=True,
+)
 
 
 @_again_if_a_node_dies

@@ -82,7 +82,17 @@ class Family(ABC):
 
     @abstractmethod
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
-        """Resize and cut up decoded media, on the CPU."""
+        """Resize and cut up decoded media, on the CPU.
+
+        The grid follows from `info` alone: a picture may have been decoded at another size, near `input_size`.
+        """
+
+    def input_size(self, info: MediaInfo) -> tuple[int, int]:
+        """The width and height to which `prepare` resizes a picture, before it pads or cuts it up.
+
+        It may be larger than the picture, or of another shape. It is the picture's own size if that is not known.
+        """
+        return info.width, info.height
 
     @property
     def processor_kwargs(self) -> dict[str, Any]:
@@ -90,7 +100,7 @@ class Family(ABC):
         return {}
 
     def fit_for_stock(self, media: np.ndarray, info: MediaInfo) -> np.ndarray:
-        """Decoded media, resized only where the stock processor would refuse it or miss our size limits."""
+        """Media at the size of `info`, resized only where the stock processor would refuse it or miss our limits."""
         return media
 
     def load_tower(self, device: torch.device, dtype: torch.dtype) -> Tower:

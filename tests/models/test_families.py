@@ -71,6 +71,7 @@ for folder in sys.argv[2:]:
     family = open_family(ModelConfig(folder))
     ids = family.encode_chat([{"role": "user", "content": [{"type": "image"}]}])
     family.expand(ids, [MediaInfo("key", "image", 640, 480)])
+    family.input_size(MediaInfo("key", "image", 640, 480))
     family.encode_choices(["yes", "no"]), family.check_parallel(1, 1), family.resolve_dtype("cpu")
 family.open_adapter(sys.argv[1])
 print(json.dumps([name for name in ("torch", "transformers", "vllm", "ray") if name in sys.modules]))
@@ -95,6 +96,28 @@ def test_a_read_only_or_strided_image_is_prepared_alike(family, name):
     prepared = family(name).prepare(strided, sized(150, 90)).data
     assert prepared.flags.c_contiguous
     assert np.array_equal(prepared, family(name).prepare(image, sized(150, 90)).data)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("size", [(30, 20), (333, 1001), (4000, 3000), (2000, 5)])
+def test_pixels_at_the_input_size_reach_the_tower_as_they_are(family, name, size):
+    chosen, info = family(name, **({} if name in ("smolvlm", "llama4") else {"max_pixels": 90_000})), sized(*size)
+    width, height = chosen.input_size(info)
+    image, layout = noise(width, height), chosen.layout(info)
+    prepared = chosen.prepare(image, info)
+    canvas = prepared.data
+    if canvas.ndim == 4:
+        rows, columns = (max(count, 1) for count in layout.grid)
+        canvas = np.vstack([np.hstack(canvas[row * columns : (row + 1) * columns]) for row in range(rows)])
+    assert np.array_equal(canvas[:height, :width], image)
+    assert not canvas[height:].any() and not canvas[:, width:].any()
+
+    other = chosen.prepare(noise(width + 7, height // 2 + 1), info)
+    assert (other.grid, other.rows, other.data.shape) == (layout.grid, layout.rows, prepared.data.shape)
+
+
+def test_the_fallback_takes_a_picture_at_its_own_size(family):
+    assert family("generic").input_size(sized(4000, 3000)) == (4000, 3000)
 
 
 @pytest.mark.parametrize(

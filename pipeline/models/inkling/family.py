@@ -104,6 +104,9 @@ class Inkling(Family):
             return Prepared("audio", self.mel_levels(media), grid, grid[0])
         return Prepared("image", _resize(media, *self._scaled(info)), grid, math.prod(grid))
 
+    def input_size(self, info: MediaInfo) -> tuple[int, int]:
+        return super().input_size(info) if info.kind == "audio" else self._scaled(info)[::-1]
+
     def fit_for_stock(self, media: np.ndarray, info: MediaInfo) -> np.ndarray:
         if info.kind == "audio" or self._scaled(info) == _doubled(info.height, info.width):
             return media

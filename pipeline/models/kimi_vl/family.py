@@ -63,6 +63,9 @@ class KimiVL(Family):
         image = pixels.pad(self._resize(media, info), height, width)
         return Prepared("image", image, layout.grid, len(layout.token_ids))
 
+    def input_size(self, info: MediaInfo) -> tuple[int, int]:
+        return self._scaled(info.height, info.width)[::-1]
+
     def fit_for_stock(self, media: np.ndarray, info: MediaInfo) -> np.ndarray:
         stock = self._within(info.height, info.width, self.stock_patches)
         return media if stock == self._scaled(info.height, info.width) else self._resize(media, info)

@@ -57,16 +57,22 @@ class Llama4(Family):
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
         side = self.tile_size
         grid = rows, columns = _canvas(info.height, info.width, side, self.max_tiles, self.fill_canvas)
-        box = rows * side, columns * side
-        if not self.fill_canvas:  # only an image smaller than one tile grows
-            box = min(max(info.height, side), box[0]), min(max(info.width, side), box[1])
-        image = pixels.resize(media, *_fitted(info.height, info.width, box), self.resample)
+        width, height = self.input_size(info)
+        image = pixels.resize(media, height, width, self.resample)
         canvas = pixels.pad(image, rows * side, columns * side)
         if rows * columns == 1:
             tiles = canvas[None]
         else:
             tiles = pixels.tile(canvas, pixels.resize(media, side, side, self.resample))
         return Prepared("image", tiles, grid, len(tiles) * self.tile_tokens)
+
+    def input_size(self, info: MediaInfo) -> tuple[int, int]:
+        side = self.tile_size
+        rows, columns = _canvas(info.height, info.width, side, self.max_tiles, self.fill_canvas)
+        box = rows * side, columns * side
+        if not self.fill_canvas:  # only an image smaller than one tile grows
+            box = min(max(info.height, side), box[0]), min(max(info.width, side), box[1])
+        return _fitted(info.height, info.width, box)[::-1]
 
 
 @lru_cache(maxsize=4096)

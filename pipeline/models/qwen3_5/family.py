@@ -61,9 +61,13 @@ class Qwen35(Family):
 
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
         layout = self.layout(info)
-        height, width = self._scaled(info.height, info.width)
-        image = pixels.resize(self.fit_for_stock(media, info), height, width, self.resample)
+        if media.shape[:2] == (info.height, info.width):  # the very pixels that the stock processor would make
+            media = self.fit_for_stock(media, info)
+        image = pixels.resize(media, *self._scaled(info.height, info.width), self.resample)
         return Prepared("image", image, layout.grid, len(layout.token_ids))
+
+    def input_size(self, info: MediaInfo) -> tuple[int, int]:
+        return self._scaled(info.height, info.width)[::-1]
 
     def fit_for_stock(self, media: np.ndarray, info: MediaInfo) -> np.ndarray:
         return pixels.resize(media, *_thickened(info.height, info.width), self.resample)

@@ -76,16 +76,22 @@ class SmolVLM(Family):
 
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
         side = self.tile_size
-        height, width = self._scaled(*media.shape[:2])
-        grid = rows, columns = self._grid(height, width)
-        # Each step resamples the one before, as the stock processor does: a shortcut gives other pixels.
-        image = pixels.resize(media, height, width, self.resample)
+        scaled = self._scaled(info.height, info.width)
+        grid = self._grid(*scaled)
+        if media.shape[:2] == (info.height, info.width):
+            # Each step resamples the one before, as the stock processor does: a shortcut gives other pixels.
+            media = pixels.resize(media, *scaled, self.resample)
+        width, height = self.input_size(info)
+        canvas = pixels.resize(media, height, width, self.resample)
         if grid == _UNSPLIT:
-            tiles = pixels.resize(image, side, side, self.resample)[None]
+            tiles = canvas[None]
         else:
-            canvas = pixels.resize(image, rows * side, columns * side, self.resample)
             tiles = pixels.tile(canvas, pixels.resize(canvas, side, side, self.resample))
         return Prepared("image", tiles, grid, len(tiles) * self.tile_tokens)
+
+    def input_size(self, info: MediaInfo) -> tuple[int, int]:
+        rows, columns = self._grid(*self._scaled(info.height, info.width))
+        return max(columns, 1) * self.tile_size, max(rows, 1) * self.tile_size
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         if self.longest_edge is None:

@@ -138,6 +138,7 @@ class Sampling:
     logprobs: int = 0  # how many of the likeliest tokens to report at each step
     stop_token: int | None = None  # besides the model's own
     schema: str | None = None  # a JSON Schema that the answer must follow
+    repetition_penalty: float = 1.0  # on the logits of the tokens that the prompt or the answer holds; 1 is none
 
 
 @dataclass(frozen=True)

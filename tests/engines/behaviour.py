@@ -68,6 +68,20 @@ async def samples_follow_the_models_distribution(engine, prompts):
     assert shares == pytest.approx(expected.tolist(), abs=0.08)
 
 
+async def a_penalty_weighs_on_the_tokens_already_seen(engine, prompts):
+    start, answer = tuple(range(5, 400)), []
+    for _ in range(6):
+        # Log-probabilities lose the logits' sign, so the penalty is large enough to rule every seen token out.
+        scores = await engine.score(Prompt((*start, *answer)), range(engine.family.vocab_size))
+        answer.append(next(int(token) for token in np.argsort(scores)[::-1] if token not in (*start, *answer)))
+    greedy, narrow, plain = await asyncio.gather(
+        engine.generate(Prompt(start), Sampling(6, repetition_penalty=100.0)),
+        engine.generate(Prompt(start), Sampling(6, 1.0, top_k=1, seed=1, repetition_penalty=100.0)),
+        engine.generate(Prompt(start), Sampling(6)),
+    )
+    assert greedy.token_ids == narrow.token_ids == tuple(answer) != plain.token_ids
+
+
 async def scores_are_the_next_tokens_log_probabilities(engine, prompts):
     (ratings,) = (await engine.generate(prompts[0], Sampling(1, logprobs=5))).logprobs
     every, some, _ = await asyncio.gather(
@@ -142,6 +156,7 @@ CHECKS = [
     a_stop_token_ends_the_answer,
     samples_follow_their_seed,
     samples_follow_the_models_distribution,
+    a_penalty_weighs_on_the_tokens_already_seen,
     scores_are_the_next_tokens_log_probabilities,
     embeddings_arrive_in_any_dtype_and_read_only,
     the_context_cuts_an_answer,

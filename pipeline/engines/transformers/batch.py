@@ -49,7 +49,7 @@ def run_batch(language: LanguageModel, requests: Sequence[QueuedCall]) -> None:
                 states = torch.stack([output.hidden_states[layer][row, places] for layer in request.states.layers])
                 request.settle(states.float().cpu().numpy())
         cache = output.past_key_values
-        tokens = _step(requests, _within_schemas(requests, output.logits[:, -1].float()).log_softmax(-1))
+        tokens = _step(requests, _within_schemas(requests, output.logits[:, -1].float()))
         going = [row for row, request in enumerate(requests) if not request.future.done()]
         if not going:
             return
@@ -92,12 +92,22 @@ def _within_schemas(requests: Sequence[QueuedCall], logits: torch.Tensor) -> tor
     return logits
 
 
-def _step(requests: Sequence[QueuedCall], logprobs: torch.Tensor) -> torch.Tensor:
+def _penalise_repeats(requests: Sequence[QueuedCall], logits: torch.Tensor) -> None:
+    for row, request in enumerate(requests):
+        if (penalty := request.sampling.repetition_penalty) != 1:
+            seen = [token for token in {*request.token_ids, *request.answer.token_ids} if token < logits.shape[1]]
+            values = logits[row, seen]
+            logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+
+
+def _step(requests: Sequence[QueuedCall], logits: torch.Tensor) -> torch.Tensor:
     """Give each request its next token, or its scores."""
-    best, tokens = logprobs.max(-1)
+    logprobs = logits.log_softmax(-1)  # as vLLM reports them: before the penalty and the temperature
+    _penalise_repeats(requests, logits)
+    tokens = logits.argmax(-1)
     if sampled := [row for row, request in enumerate(requests) if request.sampling.temperature > 0]:
-        tokens[sampled] = _sample([requests[row] for row in sampled], logprobs[sampled])
-    for row, (token, finite) in enumerate(zip(tokens.tolist(), best.isfinite().tolist(), strict=True)):
+        tokens[sampled] = _sample([requests[row] for row in sampled], logits[sampled].log_softmax(-1))
+    for row, (token, finite) in enumerate(zip(tokens.tolist(), logprobs.amax(-1).isfinite().tolist(), strict=True)):
         request = requests[row]
         if not finite:
             request.settle(RowError("refused", "The model's output is not finite: try a wider model.dtype."))

@@ -202,6 +202,7 @@ class VllmEngine(Engine):
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
+            repetition_penalty=sampling.repetition_penalty,
             seed=None if sampling.seed is None else sampling.seed % 2**63,
             logprobs=sampling.logprobs or None,
             logprob_token_ids=scored,

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pipeline.config.fields import REQUIRED, setting
+from pipeline.config.model import ModelConfig
+from pipeline.config.steps import MAX_RETRIES, Cascade, Retry
 from pipeline.errors import require
 
 _MAX_CHOICES = 5_000
@@ -72,6 +74,18 @@ class TaskConfig:
     """Return the vision or audio encoder's mean embedding of the row's media, without running the language model."""
     lora: str | None = setting(None, "answers")
     """The LoRA adapter for this task, in place of `model.lora`."""
+    when: str | None = setting(None, "answers")
+    """Ask only the rows that meet this condition, such as `tasks.kind == 'Receipt'`, and skip the others."""
+    retry: tuple[Retry, ...] = setting((), "answers")
+    """Further attempts for an answer that was cut off, looped or failed its schema, each with what it changes."""
+    model: ModelConfig | None = setting(None, "answers")  # noqa: RUF009
+    """The model for this task, in place of the job's and with the same keys."""
+    max_pixels: int | None = setting(None, "answers", ge=1)
+    """Larger images are scaled down to this many pixels for this task, in place of `model.max_pixels`."""
+    max_tiles: int | None = setting(None, "answers", ge=1)
+    """The most tiles that an image is cut into for this task, in place of `model.max_tiles`."""
+    cascade: Cascade | None = setting(None, "answers")  # noqa: RUF009
+    """Let a small model make the choice first, and ask this task's own model only where the small one is unsure."""
 
     def __post_init__(self) -> None:
         require(all(self.stop), "A task's stop strings cannot be empty.")
@@ -93,6 +107,9 @@ class TaskConfig:
             require(kinds in ([], ["schema"]), f"A task with {''.join(kinds)} has one answer, so n must be 1.")
             require(self.temperature > 0, "A task with n above 1 needs a temperature above 0, or all are the same.")
         require(self.schema is None or not self.stop, "A task with a schema takes no stop strings: they would cut it.")
+        require(not self.retry or kinds in ([], ["schema"]), f"A task with {''.join(kinds)} takes no retry.")
+        require(len(self.retry) <= MAX_RETRIES, f"A task's retry lists at most {MAX_RETRIES} attempts.")
+        require(self.cascade is None or kinds == ["choices"], "A task with a cascade needs choices.")
         if self.embedding:
             for name in ("prompt", "system", "examples", "thinking", "lora"):
                 require(

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from pipeline.config.job import RunConfig
+from pipeline.config.run import RunConfig
 from pipeline.errors import ConfigError
 from pipeline.io import storage
 from pipeline.runners import cluster

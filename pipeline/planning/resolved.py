@@ -99,6 +99,11 @@ class ResolvedJob:
         return frozenset(layer for task in self.tasks.values() for layer in task.hidden_layers)
 
     @property
+    def later_tokens(self) -> int:
+        """How many more tokens than the first requests a later one may take, which is made from their answers."""
+        return 0
+
+    @property
     def slots(self) -> int:
         """Requests for each row."""
         return sum(task.config.n for task in self.tasks.values())

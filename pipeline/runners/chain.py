@@ -55,7 +55,7 @@ class Chain:
     def __init__(
         self, resolved: ResolvedJob, state: StateFolder, cluster: Cluster, placement: Placement, local: bool
     ) -> None:
-        self.placement = placement
+        self.model, self.placement = resolved.job.model, placement
         self.spec: EngineSpec | None = None
         self._cluster = cluster
         self._numbers = itertools.count()

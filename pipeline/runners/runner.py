@@ -69,7 +69,7 @@ class Runner:
         wanted = specs.engine_spec(resolved, placement, [part for _, part in work])
         fits = chain.spec is None or resolved.job.only_embeds or specs.serves(chain.spec, wanted)
         has_tower = chain.spec is None or chain.spec.max_media or not wanted.max_media
-        return chain.placement == placement and bool(fits and has_tower)
+        return (chain.model, chain.placement) == (resolved.job.model, placement) and bool(fits and has_tower)
 
     def submit(
         self,
@@ -129,8 +129,9 @@ class SessionRunner(Runner):
         cluster.wait_for_worker(resolved.job.run.gpu_wait_seconds)
 
     def place(self, resolved: ResolvedJob, say: Callable[[str], None]) -> Placement:
-        if self._chain and self._chain.placement.encoders and resolved.job.only_embeds:
-            return self._chain.placement
+        chain = self._chain
+        if chain and chain.model == resolved.job.model and chain.placement.encoders and resolved.job.only_embeds:
+            return chain.placement
         return super().place(resolved, say)
 
     def end_run(self) -> None:

@@ -45,7 +45,7 @@ def _shares_prefixes(resolved: ResolvedJob, work: Sequence[Work]) -> bool:
 
 
 def for_later_waves(resolved: ResolvedJob, spec: EngineSpec) -> EngineSpec:
-    context = min(max(2 * spec.context_length, _CONTEXT), resolved.context_length)
+    context = min(max(2 * spec.context_length + resolved.later_tokens, _CONTEXT), resolved.context_length)
     media = spec.max_media and max(spec.max_media, _MEDIA)
     return replace(spec, context_length=context, max_media=media, max_media_tokens=context)
 

@@ -44,6 +44,9 @@ class Family(ABC):
 
     name: str
     has_tower: bool = True  # False for models that only stock vLLM can encode for
+    # True for models that once ran as generic ones, so that their jobs and stored answers hold: vLLM encodes for
+    # them unless a job needs the pool, and only the engine counts their media against the context.
+    stock_by_default: ClassVar[bool] = False
     patches_per_row: int = 4  # the encoder's patches for one token of an embedding; it sizes the queues
     size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
     takes_lora: ClassVar[bool] = True
@@ -146,6 +149,11 @@ class Family(ABC):
     @property
     def hidden_size(self) -> int:
         return self.text_config["hidden_size"]
+
+    @property
+    def embedding_width(self) -> int:
+        """The values for each token of an embedding. Any beyond `hidden_size` go into later layers of the model."""
+        return self.hidden_size
 
     @property
     def vocab_size(self) -> int:

@@ -18,6 +18,8 @@ class MediaConfig:
     """The most images and audio clips that one row may hold."""
     max_seconds: float = setting(3600.0, "index", always=True, gt=0)
     """The most seconds that one audio clip may last."""
+    measure: bool = setting(False, "index")
+    """Add the column `media_info`, with each picture's size, format, bytes, sharpness, blankness and orientation."""
 
     def __post_init__(self) -> None:
         _parse_colour(self.background)

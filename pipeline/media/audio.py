@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.io.keys import hash_bytes, hash_values
+from pipeline.media.measures import Measured
 from pipeline.records import MediaInfo
 
 SUFFIXES = "wav flac mp3 ogg oga opus aif aiff"
@@ -66,6 +67,11 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
 def identify(data: bytes, config: MediaConfig, by: str, digest: str, perceptual: bool) -> MediaInfo:
     samples = decode(data, config)  # a header's length can be an estimate, and the prompt's layout needs the true one
     key = hash_bytes(b"audio\n", samples.data) if by == "pixels" else hash_values("audio", digest)
+    if config.measure:
+        import soundfile
+
+        name = soundfile.info(io.BytesIO(data)).format.lower()
+        return Measured(key, "audio", len(samples), 1, digest, format=name, bytes=len(data))
     return MediaInfo(key, "audio", len(samples), 1, digest)
 
 

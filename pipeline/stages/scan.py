@@ -18,6 +18,7 @@ from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
 from pipeline.io.schemas import ROWS, USER_PREFIX
 from pipeline.io.text import printable
+from pipeline.media.measures import MEDIA_INFO, measures_of
 from pipeline.records import MediaInfo, Shard
 from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
@@ -34,7 +35,7 @@ _PEEK_ROWS = 64
 
 @dataclass(frozen=True)
 class Scan:
-    table: pa.Table  # schemas.ROWS, then the user's columns
+    table: pa.Table  # schemas.ROWS, then MEDIA_INFO if the job measures, then the user's columns
     damage: str | None  # why some of the shard could not be read; its whole rows are in the table
     rows_seen: int  # before the sample and filter
     skipped: dict[str, int]  # members of an archive that are in no row, by suffix
@@ -71,16 +72,17 @@ def rescan_rows(shard: Shard, job: Job, rows: pa.Table, places: Sequence[int], s
     index = {place: at for at, place in enumerate(rows["place"].to_pylist())}
     if shard.format == "folder" and job.output and job.output.keep_media:  # its columns hold the media too
         return scan_shard(shard, job, limit=len(rows), staging=staging).table
-    names = ("media", "messages", "sampling", "error")
+    schema = _own_schema(job)
+    names = schema.names[schema.get_field_index("media") :]
     columns = {name: rows[name].to_pylist() for name in names}
     # A bad row stays bad until its shard changes, and may never have passed the filter.
     again = sorted(place for place in places if (columns["error"][index[place]] or {}).get("code") != "bad_row")
     for place, row in _visit(shard, job, again, staging, lambda reader, _, *planned: reader.scan(*planned)):
-        values = dict(zip(ROWS.names, _own_values(row, 0), strict=True))
+        values = dict(zip(schema.names, _own_values(row, 0, job), strict=True))
         for name in names:
             columns[name][index[place]] = values[name]
     for name in names:
-        field = ROWS.field(name)
+        field = schema.field(name)
         rows = rows.set_column(rows.column_names.index(name), field, pa.array(columns[name], field.type))
     return rows
 
@@ -148,6 +150,7 @@ class _Scanner:
         self._limit = limit
         self._staging = staging
         self._filter = None if job.input.filter is None else Filter(job.input.filter)
+        self._schema = _own_schema(job)
         self._faults: list[str] = []
         self.rows_seen = 0
         self.rows_given = 0
@@ -176,20 +179,20 @@ class _Scanner:
             try:
                 for row in self._rows(reader):
                     columns.add(row.record.values, row.contents)
-                    own.append(_own_values(row, first))
+                    own.append(_own_values(row, first, self._job))
                     if len(own) == size:
-                        yield _join(own, columns.take())
+                        yield _join(self._schema, own, columns.take())
                         own = []
             except READ_FAULTS as error:
                 if self.rows_seen == seen or not is_damage(error):
                     raise
                 self._faults.append(_describe(reader, "is damaged", error))
-            yield _join(own, columns.take())
+            yield _join(self._schema, own, columns.take())
         except READ_FAULTS as error:
             if self._shard.format != "bundle" or not (is_damage(error) or isinstance(error, FileNotFoundError)):
                 raise ShardError(_describe(reader, "cannot be read", error)) from None
             self._faults.append(_describe(reader, "cannot be read", error))
-            yield ROWS.empty_table()
+            yield self._schema.empty_table()
 
     def _rows(self, reader: Reader) -> Iterator[Row]:
         self._check_columns(reader)
@@ -240,17 +243,22 @@ def _row_id(record: Record) -> str:
     return f"{record.source}#{record.row}"
 
 
-def _own_values(row: Row, first: int) -> tuple[Any, ...]:
+def _own_schema(job: Job) -> pa.Schema:
+    return ROWS.append(MEDIA_INFO) if job.media.measure else ROWS
+
+
+def _own_values(row: Row, first: int, job: Job) -> tuple[Any, ...]:
     record = row.record
     media = [vars(info) for info in row.media]
     error = row.error and row.error.as_record()
-    return _row_id(record), record.source, record.row, first + record.place, media, row.messages, row.sampling, error
+    values = _row_id(record), record.source, record.row, first + record.place, media, row.messages, row.sampling, error
+    return (*values, list(map(measures_of, row.media))) if job.media.measure else values
 
 
-def _join(own: list[tuple[Any, ...]], user: pa.Table) -> pa.Table:
-    arrays = [pa.array([values[at] for values in own], field.type) for at, field in enumerate(ROWS)]
+def _join(schema: pa.Schema, own: list[tuple[Any, ...]], user: pa.Table) -> pa.Table:
+    arrays = [pa.array([values[at] for values in own], field.type) for at, field in enumerate(schema)]
     fields = [field.with_name(USER_PREFIX + field.name) for field in user.schema]
-    return pa.Table.from_arrays([*arrays, *user.columns], schema=pa.schema([*ROWS, *fields]))
+    return pa.Table.from_arrays([*arrays, *user.columns], schema=pa.schema([*schema, *fields]))
 
 
 def _describe(reader: Reader, what: str, error: Exception) -> str:

@@ -1,12 +1,14 @@
 """Images, as [height, width, 3] uint8 in sRGB and upright."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.media import MediaConfig
 from pipeline.io.keys import hash_values
+from pipeline.media.measures import Measured
 from pipeline.records import MediaInfo
 
 SUFFIXES = "jpg jpeg jpe jfif mpo png apng webp avif heic heif hif gif tif tiff bmp ppm pgm pbm jp2"
@@ -25,18 +27,32 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
 
 
 def identify(data: bytes, config: MediaConfig, by: str, digest: str, perceptual: bool) -> MediaInfo:
-    """By "bytes", only the header is read, unless the perceptual hash is wanted."""
+    """By "bytes", only the header is read, unless the perceptual hash or the scores are wanted."""
     from pipeline.media.image import pixels
-    from pipeline.media.image.perceptual import perceptual_hash
 
-    by_pixels = by == "pixels"
-    if not (by_pixels or perceptual):
-        key = hash_values("image", digest, config.background_rgb)
+    key = None if by == "pixels" else hash_values("image", digest, config.background_rgb)
+    if key and not (perceptual or config.measure):
         return MediaInfo(key, "image", *pixels.measure(data, config), digest)
     picture = pixels.decode(data, config)
-    key = pixels.hash_pixels(picture) if by_pixels else hash_values("image", digest, config.background_rgb)
-    look = perceptual_hash(pixels.as_image(picture)) if perceptual else None
-    return MediaInfo(key, "image", *pixels.size_of(picture), digest, look=look)
+    info = MediaInfo(key or pixels.hash_pixels(picture), "image", *pixels.size_of(picture), digest)
+    if perceptual:
+        from pipeline.media.image.perceptual import perceptual_hash
+
+        info = replace(info, look=perceptual_hash(pixels.as_image(picture)))
+    if config.measure:
+        from pipeline.media.image.quality import scores
+
+        name, orientation = pixels.stored_as(data, config)
+        sharpness, blankness = scores(picture)
+        return Measured(
+            **vars(info),
+            format=name,
+            bytes=len(data),
+            sharpness=sharpness,
+            blankness=blankness,
+            orientation=orientation,
+        )
+    return info
 
 
 def describe(info: MediaInfo) -> str:

@@ -59,6 +59,15 @@ def measure(data: bytes, config: MediaConfig) -> tuple[int, int]:
     return _read(data, config, size)
 
 
+def stored_as(data: bytes, config: MediaConfig) -> tuple[str, int]:
+    """The file's format, and the orientation tag that `decode` turns it by."""
+
+    def facts(image: Image.Image, orientation: int) -> tuple[str, int]:
+        return "jpeg" if image.format in jpeg.FORMATS else str(image.format).lower(), orientation
+
+    return _read(data, config, facts)
+
+
 def size_of(picture: Picture) -> tuple[int, int]:
     return (picture.shape[1], picture.shape[0]) if isinstance(picture, np.ndarray) else picture.size
 

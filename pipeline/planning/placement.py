@@ -54,7 +54,14 @@ class Placement:
         return "pool" if self.encoders else "engine"
 
 
-def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = None, weights: int = 0) -> Placement:
+def place(
+    job: Job,
+    cluster: Cluster,
+    has_tower: bool,
+    vllm_lacks: str | None = None,
+    weights: int = 0,
+    stock_by_default: bool = False,
+) -> Placement:
     """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot. `weights` is the model's size in bytes."""
     if job.encoder.mode == "engine" and prompted(job) != job.tasks:
         raise ConfigError("An embedding task needs the encoder pool: set encoder.mode to auto or pool.")
@@ -62,6 +69,8 @@ def place(job: Job, cluster: Cluster, has_tower: bool, vllm_lacks: str | None = 
         return _encoders_alone(job, cluster)
     backend, reason = _backend(job, cluster, vllm_lacks)
     mode, mode_reason = _forced_mode(job, backend, has_tower)
+    if mode == "auto" and stock_by_default:
+        mode, mode_reason = "engine", "this model takes the pool only when encoder.mode says so"
     if cluster.gpus and (backend, cluster.vllm) != ("vllm", "cpu"):
         placement = _on_gpus(job, cluster, backend, mode)
         placement = _divided(placement, job.engine.per_gpu or _engines_on_gpu(job, cluster, placement, weights))

@@ -48,7 +48,7 @@ class Runner:
         family, job = resolved.family, resolved.job
         self._cluster = cluster.inspect_cluster()
         lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
-        placement = place(job, self._cluster, family.has_tower, lacks, weight_bytes(family))
+        placement = place(job, self._cluster, family.has_tower, lacks, weight_bytes(family), family.stock_by_default)
         family.check_parallel(*job.engine.ranks)
         cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(resolved, placement)))
         if not (self._chain and self._chain.placement == placement):

@@ -16,8 +16,9 @@ _WORTH_SHARING = 0.1  # of the prompt tokens
 def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work] = ()) -> EngineSpec:
     max_media = max((part.max_media for part in work), default=1)
     needed = max((part.longest for part in work), default=resolved.context_length)
-    if not resolved.family.has_tower:
-        needed += max_media * _UNKNOWN_MEDIA_TOKENS
+    max_media_tokens = max((part.max_media_tokens for part in work), default=1)
+    if not resolved.family.has_tower or resolved.family.stock_by_default:  # an index may count an image as one token
+        needed += max_media * (max_media_tokens if placement.encoders else _UNKNOWN_MEDIA_TOKENS)
     config = resolved.job.engine
     return EngineSpec(
         config,
@@ -26,7 +27,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
         embedded=placement.encoders is not None,
         context_length=config.max_context or min(max(needed, 2), resolved.context_length),
         max_media=max_media,
-        max_media_tokens=max((part.max_media_tokens for part in work), default=1),
+        max_media_tokens=max_media_tokens,
         gpu_memory=placement.engines.memory or EngineSpec.gpu_memory,
         spans_nodes=placement.spans_nodes,
         adapters=resolved.adapters,

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from pipeline import __version__
-from pipeline.cli import compare, export, k8s, peek, plan, prune, report, run, status
+from pipeline.cli import compare, evaluate, export, k8s, peek, plan, prune, report, run, status
 from pipeline.errors import MmpipeError
 from pipeline.io.terminal import escape_controls
 
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mmpipe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, plan, peek, compare, status, report, export, prune, k8s):
+    for module in (run, plan, peek, compare, status, report, evaluate, export, prune, k8s):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_flags(command)

@@ -33,6 +33,12 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="a job's output folder")
 
 
+def add_truth(parser: argparse.ArgumentParser, required: bool) -> None:
+    add = parser.add_argument
+    add("--truth", metavar="COLUMN", required=required, help="score the answers against this column of right answers")
+    add("--task", metavar="NAME", action="append", default=[], help="the task to score; give two to compare them")
+
+
 def add_rows(parser: argparse.ArgumentParser, default: int, what: str) -> None:
     parser.add_argument("--rows", metavar="N", type=_count, default=default, help=f"how many {what}, or 0 for all")
 

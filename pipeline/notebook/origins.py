@@ -13,22 +13,22 @@ import pyarrow as pa
 from pipeline.config.jobfile import load_job
 from pipeline.errors import ConfigError, RowError
 from pipeline.io import tables
-from pipeline.records import MediaInfo, Shard
+from pipeline.records import MediaInfo
 from pipeline.report.status import Snapshot
+from pipeline.report.thumbnails import MediaIndex, media_indexes
 from pipeline.sources.roles import EMBEDDED, HEAD_ROWS, gather_evidence
 from pipeline.stages.scan import fetch_media
 
 _BATCH_ROWS = 64
-_COLUMNS = ["row_id", "place", "media", "error"]
 
 
 class Origins:
     def __init__(self, snapshot: Snapshot, scratch: str | None = None) -> None:
         """Input under `scratch` is about to be replaced, so it is linked into a folder that lasts as long as this."""
         self._source = snapshot.manifest.source
-        self._indexes: list[tuple[Shard, pa.Table]] = []
+        self.indexes: list[MediaIndex] = []
         kept: str | None = None
-        for each in snapshot.shards:
+        for each, index in media_indexes(snapshot):
             shard = each.shard
             if scratch and shard.uri.startswith(scratch + os.sep):
                 folder = shard.uri if os.path.isdir(shard.uri) else os.path.dirname(shard.uri)
@@ -37,14 +37,13 @@ class Origins:
                     weakref.finalize(self, shutil.rmtree, kept, ignore_errors=True)
                     shutil.copytree(folder, kept, copy_function=os.link, dirs_exist_ok=True)
                 shard = replace(shard, uri=kept + shard.uri.removeprefix(folder))
-            if index := snapshot.read_index(each.indexed.scan_id, _COLUMNS):
-                self._indexes.append((shard, index))
+            self.indexes.append((replace(each, shard=shard), index))
 
     def attach(self, rows: pa.Table) -> Iterator[pa.Table]:
         """The output's rows, a few at a time, with their media in `image_bytes` and `audio_bytes`."""
         signs = gather_evidence(rows[:HEAD_ROWS].to_pylist())
         rows = rows.drop_columns([name for name in rows.column_names if signs.get(name) == EMBEDDED])
-        kinds = {item["kind"] for _, index in self._indexes for media in index["media"].to_pylist() for item in media}
+        kinds = {item["kind"] for _, index in self.indexes for media in index["media"].to_pylist() for item in media}
         found = self._fetch(set(rows["row_id"].to_pylist()) if len(rows) else set(), min(kinds, default="image"))
         for start in range(0, len(rows), _BATCH_ROWS):
             batch = rows.slice(start, _BATCH_ROWS)
@@ -58,10 +57,10 @@ class Origins:
 
     def _fetch(self, wanted: set[str], usual_kind: str) -> Iterator[tuple[str, list[tuple[str, bytes]]]]:
         job = load_job({name: self._source.get(name, {}) for name in ("input", "media", "dedupe")})
-        for shard, index in self._indexes:
+        for origin, index in self.indexes:
             rows = {row["place"]: row for row in index.to_pylist() if row["row_id"] in wanted}
             infos = {place: [MediaInfo(**item) for item in row["media"]] for place, row in rows.items()}
-            for place, contents in fetch_media(shard, job, infos, None):
+            for place, contents in fetch_media(origin.shard, job, infos, None):
                 if isinstance(contents, RowError):
                     raise ConfigError(f"The result's media cannot be read again ({contents}).")
                 items: list[tuple[str, bytes]] = list(zip([info.kind for info in infos[place]], contents, strict=True))

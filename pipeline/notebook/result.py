@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from functools import cached_property
 from html import escape
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from pipeline.driver.summary import Summary
+from pipeline.errors import ConfigError
 from pipeline.io import storage
 from pipeline.io.schemas import MARKS
 from pipeline.notebook.origins import Origins
-from pipeline.report.status import Snapshot
-from pipeline.report.thumbnails import RowMedia, make_thumbnails
+from pipeline.report.figures import read_summary
+from pipeline.report.rows import choose_task, was_skipped
+from pipeline.report.status import Settled, Snapshot
+from pipeline.report.thumbnails import RowMedia, make_thumbnails, media_indexes
 from pipeline.stages import output
 from pipeline.tasks.columns import as_text
 from pipeline.tasks.kinds import kind_of
@@ -22,7 +29,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import ray.data
 
-    from pipeline.driver.summary import Summary
+    from pipeline.report.evaluation import Evaluation
 
 _SHOWN_ROWS = 50
 _PICTURES_A_ROW = 4
@@ -35,18 +42,28 @@ class Result:
     def __init__(self, summary: Summary, uri: str, stays: bool) -> None:
         self.summary = summary
         self._snapshot, self._stays = Snapshot(uri), stays
-        self._table: pa.Table | None = None
-        self._html = _render(self._snapshot, summary)
-        self._origins = None
+        self._html, self._origins = "", None
         if not stays:  # the folder is reused or removed
             self.to_arrow()
+            self._repr_html_()
             self._origins = Origins(self._snapshot, scratch=os.path.dirname(uri))
 
+    @classmethod
+    def read(cls, output: str | os.PathLike[str]) -> Result:
+        """The output of a run that has ended."""
+        uri = storage.absolute(os.fspath(output))
+        if (stored := read_summary(Snapshot(uri))) is None:
+            raise ConfigError(f"No run has ended in {storage.redact(uri)}: `mmpipe status` shows how far it has come.")
+        return cls(
+            Summary(**{each.name: stored[each.name] for each in fields(Summary) if each.name in stored}), uri, True
+        )
+
+    @cached_property
+    def _parts(self) -> list[Settled]:
+        return list(self._snapshot.settled(self._snapshot.shards))
+
     def to_arrow(self) -> pa.Table:
-        if self._table is None:
-            parts = [part.rows for part in self._snapshot.settled(self._snapshot.shards)]
-            self._table = pa.concat_tables(parts) if parts else pa.table({})
-        return self._table
+        return pa.concat_tables(part.rows for part in self._parts) if self._parts else pa.table({})
 
     def to_pandas(self) -> pd.DataFrame:
         return self.to_arrow().to_pandas(maps_as_pydicts="strict")
@@ -59,6 +76,22 @@ class Result:
         names = (output.part_name(shard.shard.name) for shard in self._snapshot.shards)
         return ray.data.read_parquet([storage.join(self._snapshot.state.output, name) for name in names])
 
+    def probabilities(self, task: str | None = None) -> pd.DataFrame:
+        """A column for each of a task's choices, with the rows of `to_pandas`. A row with no answer has NaN."""
+        task = choose_task(self._snapshot, task, "task=")
+        if not (choices := self._snapshot.tasks[task].get("choices")):
+            raise ConfigError(f"Task {task!r} has no choices.")
+        shares = pc.struct_field(self.to_arrow()[f"{task}_info"], "probabilities")
+        return pa.table({choice: pc.map_lookup(shares, choice, "first") for choice in choices}).to_pandas()
+
+    def evaluate(self, truth: str, task: str | Sequence[str] = ()) -> Evaluation:
+        """Score a task's answers against the column `truth`, or set two tasks side by side."""
+        from pipeline.report.evaluate import evaluate
+
+        evaluation = evaluate(self._snapshot, self._parts, truth, [task] if isinstance(task, str) else task)
+        indexes = self._origins.indexes if self._origins else media_indexes(self._snapshot)
+        return evaluation.with_pictures(self._snapshot, indexes)
+
     def _with_media(self) -> Iterator[pa.Table]:
         """The rows as the data of another call."""
         return (self._origins or Origins(self._snapshot)).attach(self.to_arrow())
@@ -70,6 +103,7 @@ class Result:
         return f"<Result: {_counts(self.summary)}>"
 
     def _repr_html_(self) -> str:
+        self._html = self._html or _render(self._snapshot, self.summary)
         return self._html
 
 
@@ -112,6 +146,8 @@ def _answer(row: dict[str, Any], task: str) -> str:
     info = row[f"{task}_info"]
     if info["error"]:
         return f"<em>{_text(info['error']['message'])}</em>"
+    if was_skipped(info):
+        return "<em>skipped</em>"
     share = dict(info.get("probabilities") or ()).get(row[task]) if "probabilities" in info else None
     return _text(row.get(task, "(vectors)")) + ("" if share is None else f" <small>{share:.0%}</small>")
 

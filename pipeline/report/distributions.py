@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.report.rows import has_answer
 from pipeline.tasks.kinds import kind_of
 
 MAX_LABELS = 20  # bars in one chart
@@ -29,19 +30,21 @@ class TaskFigures:
         self.has_choices, self.generates = bool(labels), kind.generates
         self.answered = 0
         self.failed = 0
+        self.skipped = 0
         self.cut_short = 0
         self._lengths: Counter[int] = Counter()  # answers by their tokens
         # None once free text has shown too many different answers to be labels.
         self._labels: Counter[str] | None = None if labels is None else Counter(dict.fromkeys(labels, 0))
 
     def add(self, rows: pa.Table) -> None:
-        good = pc.is_null(pc.struct_field(rows[f"{self.name}_info"], "error"))
+        infos = rows[f"{self.name}_info"]
+        good, failed = has_answer(infos), len(rows) - pc.struct_field(infos, "error").null_count
         lengths, reasons = (
-            pc.struct_field(rows[f"{self.name}_info"], name).filter(good)
-            for name in ("completion_tokens", "finish_reason")
+            pc.struct_field(infos, name).filter(good) for name in ("completion_tokens", "finish_reason")
         )
         self.answered += len(lengths)
-        self.failed += len(rows) - len(lengths)
+        self.failed += failed
+        self.skipped += len(rows) - len(lengths) - failed
         self.cut_short += _tally(reasons).get("length", 0)
         self._lengths.update(_tally(lengths))
         if self._labels is not None:

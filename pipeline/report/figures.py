@@ -60,7 +60,7 @@ def gather_figures(snapshot: Snapshot) -> Figures:
     thumbnails = make_thumbnails(snapshot, holders, shown)
     sample.sort(key=lambda row: not any(info.key in thumbnails.pictures for info in row.media.infos))
 
-    last_run = _read_summary(snapshot)
+    last_run = read_summary(snapshot)
     unindexed = {name for name, entry in snapshot.manifest.entries.items() if not entry.indexed}
     failed = {name: why for name, why in (last_run or {}).get("shards_failed", {}).items() if name in unindexed}
     failed |= {shard.shard.name: shard.indexed.damage for shard in snapshot.shards if shard.indexed.damage}
@@ -77,7 +77,7 @@ def _add_examples(examples: dict[str, list[dict[str, Any]]], failed: pa.Table) -
             own += failed.filter(pc.equal(codes, code))[: _EXAMPLES - len(own)].to_pylist()
 
 
-def _read_summary(snapshot: Snapshot) -> dict[str, Any] | None:
+def read_summary(snapshot: Snapshot) -> dict[str, Any] | None:
     try:
         return json.loads(storage.read_bytes(storage.join(snapshot.state.output, output.SUMMARY)))
     except (FileNotFoundError, ValueError):

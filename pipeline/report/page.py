@@ -2,27 +2,33 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from importlib import resources
-
-from jinja2 import Environment, StrictUndefined
 
 from pipeline import __version__
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, require
 from pipeline.io import storage
-from pipeline.media.sniff import KINDS
 from pipeline.report import sample
+from pipeline.report.evaluation import Evaluation
 from pipeline.report.figures import PICTURES_A_ROW, gather_figures
 from pipeline.report.status import Snapshot
+from pipeline.report.templates import load_template, read_asset
+from pipeline.report.thumbnails import media_indexes
 
 NAME = "_report.html"
 MAX_BYTES = 4_800_000
 
 
-def write_report(uri: str) -> str:
-    """Write the page into a job's output folder, and return where it is."""
-    snapshot = Snapshot(uri)
-    page = render(snapshot)
+def write_report(uri: str, truth: str | None = None, tasks: Sequence[str] = ()) -> str:
+    """Write the page into a job's output folder, and return where it is. `truth` adds an evaluation."""
+    require(truth is not None or not tasks, "--task chooses what to evaluate, so it needs --truth.")
+    snapshot, evaluation = Snapshot(uri), None
+    if truth is not None:
+        from pipeline.report.evaluate import evaluate
+
+        evaluation = evaluate(snapshot, snapshot.settled(snapshot.shards), truth, tasks)
+        evaluation = evaluation.with_pictures(snapshot, media_indexes(snapshot))
+    page = render(snapshot, evaluation)
     target = storage.join(snapshot.state.output, NAME)
     try:
         storage.write_bytes(target, page)
@@ -31,15 +37,12 @@ def write_report(uri: str) -> str:
     return storage.redact(target)
 
 
-def render(snapshot: Snapshot) -> bytes:
+def render(snapshot: Snapshot, evaluation: Evaluation | None = None) -> bytes:
     """The sample gives up rows until the page is small enough."""
-    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    jinja.globals.update(kinds=KINDS)
-    jinja.filters.update(number="{:,}".format, clip=_clip, share=_share, duration=_duration)
-    template = jinja.from_string(_asset("page.html"))
-    script, figures = _asset("search.js"), gather_figures(snapshot)
+    template, script, figures = load_template("page.html"), read_asset("search.js"), gather_figures(snapshot)
     values = {
         "figures": figures,
+        "evaluation": evaluation and evaluation._repr_html_(),
         "output": storage.redact(snapshot.state.output),
         "input": snapshot.manifest.source.get("input", {}).get("uri"),
         "model": snapshot.model,
@@ -48,7 +51,7 @@ def render(snapshot: Snapshot) -> bytes:
         "pictures_a_row": PICTURES_A_ROW,
         "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "version": __version__,
-        "style": _asset("page.css"),
+        "style": read_asset("page.css"),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
@@ -56,26 +59,3 @@ def render(snapshot: Snapshot) -> bytes:
     while len(page := template.render(values, sample=rows).encode(errors="replace")) > MAX_BYTES and rows:
         rows = rows[: int(0.95 * len(rows) * MAX_BYTES / len(page))]
     return page
-
-
-def _asset(name: str) -> str:
-    return resources.files("pipeline.report").joinpath(name).read_text("utf-8")
-
-
-def _clip(text: str, length: int = 300) -> str:
-    return text if len(text) <= length else text[:length] + "\N{HORIZONTAL ELLIPSIS}"
-
-
-def _share(part: float, whole: float) -> str:
-    """Says 0% or 100% only when that is exact."""
-    if not part or part == whole:
-        return "100%" if part else "0%"
-    percent = 100 * part / whole
-    return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from pipeline.io.keys import hash_values
 from pipeline.io.schemas import USER_PREFIX
+from pipeline.report.rows import has_answer
 from pipeline.report.status import IndexedShard, Settled, Snapshot
 from pipeline.report.thumbnails import RowMedia
 from pipeline.state.manifest import decode_schema
@@ -23,6 +24,7 @@ from pipeline.tasks.columns import as_text
 ROWS = 300
 SHARDS = 24
 _INPUT_COLUMNS = 6
+_NOTES = {"length": "cut short", "skipped": "skipped"}  # by finish reason
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class ShownAnswer:
     text: str | None
     error: str | None
     probability: float | None  # of the winning choice
-    cut_short: bool
+    note: str | None  # why the text is short or missing
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class Sampler:
         self.shards_with_answers = 0
 
     def add(self, settled: Settled) -> None:
-        errors = [pc.struct_field(settled.rows[f"{task}_info"], "error") for task in self._snapshot.tasks]
-        answered = reduce(pc.or_, map(pc.is_null, errors or [settled.rows["error"]]))
+        by_task = [has_answer(settled.rows[f"{task}_info"]) for task in self._snapshot.tasks]
+        answered = reduce(pc.or_, by_task or [pc.is_null(settled.rows["error"])])
         rows = np.flatnonzero(answered.to_numpy())
         if not len(rows):
             return
@@ -121,5 +123,5 @@ def _records(rows: pa.Table) -> list[dict[str, Any]]:
 def _answer(task: str, text: str | None, info: dict[str, Any]) -> ShownAnswer:
     probability = dict(info.get("probabilities") or ()).get(text)
     return ShownAnswer(
-        task, text, info["error"] and info["error"]["message"], probability, info["finish_reason"] == "length"
+        task, text, info["error"] and info["error"]["message"], probability, _NOTES.get(info["finish_reason"])
     )

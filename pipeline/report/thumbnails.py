@@ -5,12 +5,14 @@ import io
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
 from pipeline.config.jobfile import load_job
@@ -20,6 +22,8 @@ from pipeline.media.sniff import KINDS
 from pipeline.records import MediaInfo
 from pipeline.report.status import IndexedShard, Snapshot
 from pipeline.stages.scan import fetch_media
+
+MediaIndex = tuple[IndexedShard, pa.Table]  # a shard, and what its index says of each row's media
 
 SECONDS = 10.0  # for all of them
 _SIDE = 192
@@ -41,8 +45,26 @@ class RowMedia:
 
 @dataclass(frozen=True)
 class Thumbnails:
-    pictures: dict[str, str]  # data URLs by media key
+    pictures: dict[str, str]  # data URLs, by media key or by row id
     problem: str | None  # why some are missing
+
+
+def media_indexes(snapshot: Snapshot) -> Iterator[MediaIndex]:
+    for shard in snapshot.shards:
+        if index := snapshot.read_index(shard.indexed.scan_id, ["row_id", "place", "media", "error"]):
+            yield shard, index
+
+
+def first_pictures(snapshot: Snapshot, indexes: Iterable[MediaIndex], row_ids: Sequence[str]) -> Thumbnails:
+    """The first picture of each of these rows."""
+    rows = {
+        row["row_id"]: RowMedia.of(shard, row)
+        for shard, index in indexes
+        for row in index.filter(pc.is_in(index["row_id"], pa.array(row_ids, pa.string()))).to_pylist()
+    }
+    keys = {row_id: row.infos[0].key for row_id, row in rows.items() if row.infos}
+    made = make_thumbnails(snapshot, list(rows.values()), set(keys.values()))
+    return Thumbnails({name: made.pictures[key] for name, key in keys.items() if key in made.pictures}, made.problem)
 
 
 def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collection[str]) -> Thumbnails:

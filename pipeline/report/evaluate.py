@@ -1,0 +1,137 @@
+"""Compare one or two tasks' answers with a column of right answers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.names import column_of, find_column, read_field, require_column
+from pipeline.errors import ConfigError, require
+from pipeline.report import scores
+from pipeline.report.evaluation import Evaluation
+from pipeline.report.rows import choose_task, column_values, input_names, was_skipped
+from pipeline.report.status import Settled, Snapshot
+from pipeline.tasks.columns import samples
+from pipeline.tasks.kinds import kind_of
+
+EXAMPLES = 48
+
+
+@dataclass(slots=True)
+class _Scored:
+    answer: Any
+    truth: Any
+    shares: dict[str, float] | None  # the probability of each choice
+    right: bool = False
+
+
+class _Tally:
+    """One task's answers, or one field of them: `receipt.total`."""
+
+    def __init__(self, snapshot: Snapshot, name: str | None) -> None:
+        self.task = choose_task(snapshot, name and (column_of(name, snapshot.tasks) or name))
+        self._field = name.partition(".")[2] if name and not find_column(name, snapshot.tasks) else ""
+        self.name = f"{self.task}.{self._field}" if self._field else self.task
+        self._snapshot, settings = snapshot, snapshot.tasks[self.task]
+        single = kind_of(settings).generates and samples(settings) == 1
+        require(single, f"Task {self.task!r} has no single answer for each row, so it cannot be evaluated.")
+        self._choices = kind_of(settings).labels(settings)
+        self.rows: dict[str, _Scored] = {}  # by row id
+        self._apart = {"rows_failed": 0, "rows_skipped": 0, "rows_without_truth": 0}
+
+    def add(self, settled: Settled, truths: Sequence[Any]) -> None:
+        answers = _read(self._snapshot, settled, self.task, self._field, "--task")
+        infos = column_values(self._snapshot, settled, f"{self.task}_info")
+        for row_id, answer, info, truth in zip(settled.rows["row_id"].to_pylist(), answers, infos, truths, strict=True):
+            if info["error"]:
+                self._apart["rows_failed"] += 1
+            elif was_skipped(info):
+                self._apart["rows_skipped"] += 1
+            elif truth is None or truth != truth or not str(truth).strip():
+                self._apart["rows_without_truth"] += 1
+            else:
+                self.rows[row_id] = _Scored(answer, truth, info["probabilities"] if self._choices else None)
+
+    def score(self) -> scores.Figures:
+        rows = list(self.rows.values())
+        total = sum(shard.indexed.rows for shard in self._snapshot.shards)
+        apart = self._apart | {"rows_waiting": total - len(rows) - sum(self._apart.values())}
+        if not rows:
+            counts = ", ".join(f"{count:,} {name[5:].replace('_', ' ')}" for name, count in apart.items())
+            raise ConfigError(f"No row has both a truth and an answer to {self.name!r} ({counts}).")
+        answers, truths = [row.answer for row in rows], [row.truth for row in rows]
+        if choices := self._choices:
+            truths = scores.as_choices(truths, choices)
+            right = [answer == truth for answer, truth in zip(answers, truths, strict=True)]
+            more = self._choice_scores(choices, answers, truths, right)
+        else:
+            right = list(map(scores.matches, answers, truths))
+            more = scores.text_scores(answers, truths, right)
+        for row, good in zip(rows, right, strict=True):
+            row.right = good
+        return {"task": self.name, "rows": len(rows), **apart, **scores.accuracy(right), **more}
+
+    def _choice_scores(
+        self, choices: Sequence[str], answers: list[str], truths: list[str], right: list[bool]
+    ) -> scores.Figures:
+        strays = [truth for truth in truths if truth not in choices]
+        if len(strays) == len(truths):
+            raise ConfigError(
+                f"No truth, such as {strays[0][:80]!r}, is a choice of {self.name!r} ({', '.join(choices[:20])}): "
+                "name a column that holds the choices' own words."
+            )
+        shares = [row.shares or {} for row in self.rows.values()]
+        return {
+            "rows_outside_choices": len(strays),
+            "confusion": scores.confusion(answers, truths),
+            "by_threshold": scores.by_threshold([max(each.values()) for each in shares], right),
+            **scores.separation(shares, truths, choices),
+        }
+
+
+def evaluate(snapshot: Snapshot, parts: Iterable[Settled], truth: str, tasks: Sequence[str]) -> Evaluation:
+    """`parts` are the snapshot's settled rows. No task stands for the only one."""
+    require(len(tasks) <= 2, "At most two tasks can be set side by side.")
+    tallies = [_Tally(snapshot, name) for name in tasks] or [_Tally(snapshot, None)]
+    for settled in parts:
+        truths = _read(snapshot, settled, *_truth_column(snapshot, settled, truth, tallies), "--truth")
+        for tally in tallies:
+            tally.add(settled, truths)
+    figures = [tally.score() for tally in tallies]
+    shared = {
+        row_id: [tally.rows[row_id] for tally in tallies] for row_id in tallies[0].rows if row_id in tallies[-1].rows
+    }
+    paired = None
+    if len(tallies) == 1:
+        notable = [row_id for row_id, [row] in shared.items() if not row.right]
+    else:
+        notable = [row_id for row_id, (one, other) in shared.items() if one.right != other.right]
+        paired = scores.paired_test(*([rows[at].right for rows in shared.values()] for at in (0, 1)))
+    examples = [
+        {"row_id": row_id, "truth": str(shared[row_id][0].truth), "answers": [row.answer for row in shared[row_id]]}
+        for row_id in notable[:EXAMPLES]
+    ]
+    return Evaluation(truth, figures, paired, examples)
+
+
+def _truth_column(snapshot: Snapshot, settled: Settled, truth: str, tallies: Sequence[_Tally]) -> tuple[str, str]:
+    """A column and a field in it. The input's names come first, as a task often has the name of its truth."""
+    names = {name: name for name in settled.rows.column_names if name not in {tally.task for tally in tallies}}
+    names |= {own: name for name, own in input_names(snapshot, settled).items()}
+    if (found := column_of(truth, names)) is None:
+        require_column(truth, names, "--truth", "the output")
+    return names[found or truth], "" if find_column(truth, names) else truth.partition(".")[2]
+
+
+def _read(snapshot: Snapshot, settled: Settled, column: str, field: str, flag: str) -> list[Any]:
+    """Refuses a field that the column lacks, and anything but single values."""
+    kind, name = settled.rows.schema.field(column).type, column
+    for part in filter(None, field.split(".")):
+        inner = {each.name: each.type for each in getattr(kind, "fields", ())}
+        require(bool(inner), f"{flag} names a field of {name!r}, which has none.")
+        require_column(part, inner, flag, name)
+        kind, name = inner[find_column(part, inner) or part], f"{name}.{part}"
+    if kind.num_fields:
+        advice = f"name one of its fields, such as {name}.{kind[0].name}" if hasattr(kind, "fields") else "it is a list"
+        raise ConfigError(f"{flag} needs a single value for each row, and {name!r} holds several: {advice}.")
+    values = column_values(snapshot, settled, column)
+    return [read_field(value, field) for value in values] if field else values

@@ -1,6 +1,5 @@
 """Merging answer files, so that look-ups stay cheap as they pile up."""
 
-import uuid
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -9,7 +8,7 @@ import pyarrow.compute as pc
 from pipeline.io import tables
 from pipeline.io.schemas import ANSWERS
 from pipeline.runners import dataflow
-from pipeline.state.answers import AnswerFile, AnswerStore
+from pipeline.state.answers import AnswerFile, AnswerStore, new_set_id
 
 _FILES_PER_TASK = 64
 
@@ -47,7 +46,7 @@ def merge_answers(
     if not files:
         return 0
     partitions = dataflow.partitions_for(sum(file.rows for file in files), partition_rows)
-    merge = _Merge(store, uuid.uuid4().hex, (partitions - 1).bit_length(), used_by is not None)
+    merge = _Merge(store, new_set_id(), (partitions - 1).bit_length(), used_by is not None)
     small = [file for file in files if file.rows * _FILES_PER_TASK <= partition_rows]
     sources: list[object] = [small[start : start + _FILES_PER_TASK] for start in range(0, len(small), _FILES_PER_TASK)]
     sources += [[file] for file in set(files) - set(small)]

@@ -1,7 +1,8 @@
 """Answers by request key, in immutable Parquet files that any number of jobs may read and add to.
 
 A file is sorted by key and covers the keys with one prefix. Engines add small files that cover every
-key; compaction merges files into a set that divides the keys between them.
+key; compaction merges files into a set that divides the keys between them. A file's footer holds 32 bits of
+each of its keys, so a look-up reads answers only where it will find one.
 """
 
 import re
@@ -14,6 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pybase64
 
 from pipeline.errors import MmpipeError
 from pipeline.io import storage, tables
@@ -21,7 +24,10 @@ from pipeline.io.schemas import ANSWERS
 from pipeline.state.folder import SUFFIX
 
 _NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)-(\d+)" + re.escape(SUFFIX))
-_ROW_GROUP = 8192
+_ROW_GROUP = 1024  # the answers that are read to find one
+_TAGS = b"mmpipe.tags"
+_SET_ID_DIGITS = 30  # 0.1.0 wrote 32, and no tags
+_MAX_UNTAGGED = 100_000  # answers, above which they are written again with tags
 _MAX_SETS = 16  # a look-up opens one file of each set
 _LISTINGS = 8
 
@@ -36,6 +42,10 @@ class AnswerFile:
     @property
     def name(self) -> str:
         return f"{self.set_id}-{self.bits}-{self.prefix}-{self.rows}{SUFFIX}"
+
+
+def new_set_id() -> str:
+    return uuid.uuid4().hex[:_SET_ID_DIGITS]
 
 
 def best_answers(answers: pa.Table) -> pa.Table:
@@ -62,9 +72,14 @@ class AnswerStore:
 
     def add(self, answers: pa.Table, set_id: str | None = None, bits: int = 0, prefix: int = 0) -> int:
         """Write one file, and return how many keys it answers."""
-        answers = best_answers(answers.select(ANSWERS.names))
-        file = AnswerFile(set_id or uuid.uuid4().hex, bits, prefix, len(answers))
-        storage.write_bytes(self._path(file), tables.to_parquet(answers, row_group_size=_ROW_GROUP))
+        answers = best_answers(_with_columns(answers, ANSWERS.names))
+        file = AnswerFile(set_id or new_set_id(), bits, prefix, len(answers))
+        tags = _tags(file, tables.key_prefixes(answers["key"], 60))
+        sink = pa.BufferOutputStream()
+        with pq.ParquetWriter(sink, answers.schema, compression="zstd", write_statistics=["key"]) as writer:
+            writer.write_table(answers, _ROW_GROUP)
+            writer.add_key_value_metadata({_TAGS: pybase64.b64encode(tags.tobytes())})
+        storage.write_bytes(self._path(file), sink.getvalue().to_pybytes())
         return file.rows
 
     def remove(self, files: Iterable[AnswerFile]) -> None:
@@ -85,7 +100,7 @@ class AnswerStore:
     def read(self, file: AnswerFile) -> pa.Table:
         """A file's answers, or none if another job has merged it away."""
         try:
-            return tables.read_table(self._path(file))
+            return _with_columns(tables.read_table(self._path(file)), ANSWERS.names)
         except FileNotFoundError:
             return ANSWERS.empty_table()
 
@@ -98,7 +113,7 @@ class AnswerStore:
         # Compaction writes before it removes, so whatever vanishes meanwhile shows in the next listing.
         for attempt in range(_LISTINGS):
             listed = set(self.files())
-            fresh = [file for file in listed - seen if _may_hold(file, prefixes)]
+            fresh = [file for file in listed - seen if len(_covered(file, prefixes))]
             parts = tables.in_threads(lambda file: self._search(file, wanted, prefixes, columns), fresh)
             found += [part for part in parts if part is not None]
             if attempt and seen <= listed and all(part is not None for part in parts):
@@ -111,12 +126,10 @@ class AnswerStore:
     ) -> pa.Table | None:
         try:
             with tables.open_parquet(self._path(file)) as parquet:
-                groups = []
-                for group in range(parquet.num_row_groups):
-                    bounds = parquet.metadata.row_group(group).column(0).statistics
-                    if _any_between(prefixes, int(bounds.min[:15], 16), int(bounds.max[:15], 16) + 1):
-                        groups.append(group)
-                answers = parquet.read_row_groups(groups, columns)
+                groups = _groups_with(parquet, file, _covered(file, prefixes))
+                if not groups:
+                    return ANSWERS.empty_table().select(columns)
+                answers = _with_columns(parquet.read_row_groups(groups, columns), columns)
         except FileNotFoundError:
             return None
         # Hashing the smaller side keeps a small file cheap beside a large set of keys.
@@ -130,6 +143,9 @@ class AnswerStore:
         sizes: Counter[str] = Counter()
         for file in files:
             sizes[file.set_id] += file.rows
+        untagged = [file for file in files if len(file.set_id) != _SET_ID_DIGITS]
+        if sum(file.rows for file in untagged) > _MAX_UNTAGGED:
+            return untagged
         if len(sizes) <= _MAX_SETS:
             return []
         chosen: set[str] = set()
@@ -145,10 +161,36 @@ class AnswerStore:
         return storage.join(self.uri, file.name)
 
 
-def _may_hold(file: AnswerFile, prefixes: np.ndarray) -> bool:
-    shift = 60 - file.bits
-    return _any_between(prefixes, file.prefix << shift, (file.prefix + 1) << shift)
+def _with_columns(answers: pa.Table, names: Sequence[str]) -> pa.Table:
+    """A column that was added after these answers were stored is null."""
+    schema = pa.schema(map(ANSWERS.field, names))
+    has = answers.column_names
+    return pa.table(
+        [answers[own.name] if own.name in has else pa.nulls(len(answers), own.type) for own in schema], schema
+    )
 
 
-def _any_between(rising: np.ndarray, low: int, high: int) -> bool:
-    return bool(np.searchsorted(rising, low) < np.searchsorted(rising, high))
+def _covered(file: AnswerFile, prefixes: np.ndarray) -> np.ndarray:
+    """Of rising 60-bit prefixes, those in the file's range."""
+    start, end = np.searchsorted(prefixes, np.array([file.prefix, file.prefix + 1]) << (60 - file.bits))
+    return prefixes[start:end]
+
+
+def _tags(file: AnswerFile, prefixes: np.ndarray) -> np.ndarray:
+    """The 32 bits after those that all of the file's keys share. They rise as the keys do."""
+    return (prefixes >> (28 - file.bits)).astype("<u4")
+
+
+def _groups_with(parquet: pq.ParquetFile, file: AnswerFile, prefixes: np.ndarray) -> list[int]:
+    """The row groups that may hold a key with one of these prefixes."""
+    footer = parquet.metadata
+    held = np.empty(0, "<u4")
+    with suppress(KeyError, ValueError):
+        held = np.frombuffer(pybase64.b64decode(footer.metadata[_TAGS], validate=True), "<u4")
+    if len(held) != footer.num_rows:  # 0.1.0 wrote none
+        held = _tags(file, tables.key_prefixes(parquet.read(["key"])["key"], 60))
+    wanted = _tags(file, prefixes)
+    starts, ends = np.searchsorted(held, wanted), np.searchsorted(held, wanted, "right")
+    # Keys that share a tag may lie on both sides of a group's end.
+    spans = np.stack([starts, ends - 1], axis=1)[starts < ends] // footer.row_group(0).num_rows
+    return sorted({group for first, last in np.unique(spans, axis=0) for group in range(first, last + 1)})

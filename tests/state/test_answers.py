@@ -1,4 +1,5 @@
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.io import tables
@@ -61,3 +62,26 @@ def test_compaction_leaves_a_large_set_alone(store):
     assert store.to_compact() == []
     store.add(answers([2000]))
     assert [file.rows for file in store.to_compact()] == [1] * 16
+
+
+def test_a_look_up_reads_only_the_row_groups_that_hold_its_keys(store, monkeypatch):
+    store.add(answers(range(10_000)))
+    read, groups = pq.ParquetFile.read_row_groups, []
+    monkeypatch.setattr(pq.ParquetFile, "read", None)
+    monkeypatch.setattr(pq.ParquetFile, "read_row_groups", lambda *call: groups.extend(call[1]) or read(*call))
+    assert texts(store, [5, *range(10_000, 11_000)]) == ["5"] and len(groups) == 1
+
+
+def test_keys_that_begin_alike_are_found_on_both_sides_of_a_row_groups_end(store):
+    keys = pa.array([f"{number:032x}" for number in range(3500)])
+    store.add(tables.with_column(answers(range(3500)), "key", keys))
+    for number in (0, 1500, 2500, 3499):
+        assert store.look_up(pa.chunked_array([keys[number : number + 1]]))["text"].to_pylist() == [str(number)]
+
+
+def test_files_without_tags_or_a_later_column_are_read_with_the_others(store):
+    store.add(answers([1], reasoning="because"))
+    old = answers(range(2, 50)).drop_columns("reasoning").sort_by("key")
+    pq.write_table(old, f"{store.uri}/{'a' * 32}-0-0-48.pq", row_group_size=10)
+    assert texts(store, [1, 2, 49, 50]) == ["1", "2", "49"]
+    assert pa.concat_tables(map(store.read, store.files()))["reasoning"].drop_null().to_pylist() == ["because"]

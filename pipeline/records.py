@@ -139,6 +139,8 @@ class Sampling:
     stop_token: int | None = None  # besides the model's own
     schema: str | None = None  # a JSON Schema that the answer must follow
     repetition_penalty: float = 1.0  # on the logits of the tokens that the prompt or the answer holds; 1 is none
+    # In place of `logprobs`: report the written token at each step, and these others, of which there are 128 at most.
+    watched: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

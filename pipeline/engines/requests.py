@@ -131,4 +131,4 @@ class CompletionBuilder:
         fields = (kept.strip(), tuple(self.token_ids), reason, len(prompt_ids))
         if self._sampling.logprobs:
             return Traced(*fields, tuple(self._logprobs), tuple(prompt_ids), cached_tokens)
-        return Completion(*fields)
+        return Completion(*fields, tuple(self._logprobs))

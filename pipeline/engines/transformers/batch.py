@@ -8,19 +8,26 @@ import torch
 from torch.nn.functional import pad
 
 from pipeline.engines.requests import as_tensor
+from pipeline.engines.transformers.sequences import Sequences
 from pipeline.errors import RowError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from pipeline.engines.choices import Scores, Tokens
     from pipeline.engines.transformers.language import LanguageModel
     from pipeline.engines.transformers.queue import QueuedCall
+    from pipeline.records import Sampling
+
+    _Branch = tuple[int, QueuedCall, Tokens]  # a row of some Sequences, and the tokens after its request's prompt
+
+_LEAST_BRANCHES = 8  # that are read together, however small the batch
 
 
 @torch.inference_mode()
 def run_batch(language: LanguageModel, requests: Sequence[QueuedCall]) -> None:
     """Settles each request as soon as it ends."""
-    model, device = language.model, language.device
+    device = language.device
     width = max(len(request.token_ids) for request in requests)
     gaps = [width - len(request.token_ids) for request in requests]
     mask = (torch.arange(width) >= torch.tensor(gaps)[:, None]).long().to(device)
@@ -31,37 +38,54 @@ def run_batch(language: LanguageModel, requests: Sequence[QueuedCall]) -> None:
         ],
         dim=-2,
     ).to(device)
-    embeddings = _embed(language, requests, gaps)
-    cache = None
+    sequences = Sequences(language.model, mask, positions)
+    output = sequences.read(_embed(language, requests, gaps), any(request.states for request in requests))
+    for row, request in enumerate(requests):
+        if request.states:
+            places = [gaps[row] + at for at in request.states.positions(request.token_ids)]
+            states = torch.stack([output.hidden_states[layer][row, places] for layer in request.states.layers])
+            request.settle(states.float().cpu().numpy())
+    logits = output.logits[:, -1].float()
+    _score_trees(sequences, requests, logits)
     while True:
-        output = model(
-            inputs_embeds=embeddings,
-            attention_mask=mask,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-            output_hidden_states=any(request.states for request in requests),
-        )
-        for row, request in enumerate(requests):
-            if request.states:
-                places = [gaps[row] + at for at in request.states.positions(request.token_ids)]
-                states = torch.stack([output.hidden_states[layer][row, places] for layer in request.states.layers])
-                request.settle(states.float().cpu().numpy())
-        cache = output.past_key_values
-        tokens = _step(requests, _within_schemas(requests, output.logits[:, -1].float()))
+        tokens = _step(requests, _within_schemas(requests, logits))
         going = [row for row, request in enumerate(requests) if not request.future.done()]
         if not going:
             return
-        greatest = positions.movedim(-2, 0).flatten(1).amax(1, keepdim=True)
-        positions = (greatest + 1).expand(*positions.shape[:-1], 1)
-        if len(going) < len(requests):
-            kept = torch.tensor(going, device=device)
-            cache.reorder_cache(kept)
-            tokens, mask, positions = tokens[kept], mask[kept], positions[..., kept, :]
-            requests = [requests[row] for row in going]
-        mask = pad(mask, (0, 1), value=1)
-        embeddings = model.get_input_embeddings()(tokens[:, None])
+        requests = [requests[row] for row in going]
+        logits = sequences.extend(going, tokens[going])
+
+
+def _score_trees(prompts: Sequences, requests: Sequence[QueuedCall], logits: torch.Tensor) -> None:
+    """Every branch of a tree goes on from a copy of its parent's cache, and so costs one token."""
+    scores: dict[QueuedCall, Scores] = {request: {} for request in requests if request.tree}
+    most = max(len(requests), _LEAST_BRANCHES)
+    waiting: list[tuple[Sequences, list[_Branch]]] = []
+
+    def note(read: Sequences, branches: list[_Branch], logprobs: torch.Tensor) -> None:
+        children = []
+        for (row, request, prefix), values in zip(branches, logprobs, strict=True):
+            if values.isnan().any():
+                request.settle(_not_finite())
+            elif not request.future.done():
+                paths = [(*prefix, token) for token in request.tree[prefix]]
+                scores[request].update(zip(paths, values[request.tree[prefix]].tolist(), strict=True))
+                children += [(row, request, path) for path in paths if path in request.tree]
+        waiting.extend((read, children[start : start + most]) for start in range(0, len(children), most))
+
+    if roots := [(row, request, ()) for row, request in enumerate(requests) if request.tree]:
+        note(prompts, roots, logits[[row for row, _, _ in roots]].log_softmax(-1))
+    while waiting:
+        parent, branches = waiting.pop()
+        read, tokens = parent.copy(), torch.tensor([path[-1] for _, _, path in branches], device=logits.device)
+        logprobs = read.extend([row for row, _, _ in branches], tokens).log_softmax(-1)
+        note(read, [(row, request, path) for row, (_, request, path) in enumerate(branches)], logprobs)
+    for request, found in scores.items():
+        request.settle(found)
+
+
+def _not_finite() -> RowError:
+    return RowError("refused", "The model's output is not finite: try a wider model.dtype.")
 
 
 def _embed(language: LanguageModel, requests: Sequence[QueuedCall], gaps: Sequence[int]) -> torch.Tensor:
@@ -101,7 +125,7 @@ def _penalise_repeats(requests: Sequence[QueuedCall], logits: torch.Tensor) -> N
 
 
 def _step(requests: Sequence[QueuedCall], logits: torch.Tensor) -> torch.Tensor:
-    """Give each request its next token, or its scores."""
+    """Give each request its next token."""
     logprobs = logits.log_softmax(-1)  # as vLLM reports them: before the penalty and the temperature
     _penalise_repeats(requests, logits)
     tokens = logits.argmax(-1)
@@ -110,20 +134,24 @@ def _step(requests: Sequence[QueuedCall], logits: torch.Tensor) -> torch.Tensor:
     for row, (token, finite) in enumerate(zip(tokens.tolist(), logprobs.amax(-1).isfinite().tolist(), strict=True)):
         request = requests[row]
         if not finite:
-            request.settle(RowError("refused", "The model's output is not finite: try a wider model.dtype."))
-        elif request.candidates is not None:
-            request.settle(logprobs[row, request.candidates].tolist())
-        else:
-            likeliest = None
-            if count := request.sampling.logprobs:
-                shown = [token, *logprobs[row].topk(min(count, logprobs.shape[1])).indices.tolist()]
-                likeliest = dict(zip(shown, logprobs[row, shown].tolist(), strict=True))
-            request.answer.add(token, likeliest)
+            request.settle(_not_finite())
+        elif not request.future.done():
+            request.answer.add(token, _reported(request.sampling, token, logprobs[row]))
             if request.guide:
                 request.guide.add(token)
             if request.answer.stopped or len(request.answer.token_ids) == request.max_tokens:
                 request.settle(request.answer.finish(request.token_ids))
     return tokens
+
+
+def _reported(sampling: Sampling, token: int, logprobs: torch.Tensor) -> dict[int, float] | None:
+    if sampling.logprobs:
+        shown = [token, *logprobs.topk(min(sampling.logprobs, len(logprobs))).indices.tolist()]
+    elif sampling.watched is not None:
+        shown = [token, *sampling.watched]
+    else:
+        return None
+    return dict(zip(shown, logprobs[shown].tolist(), strict=True))
 
 
 def _sample(requests: Sequence[QueuedCall], logprobs: torch.Tensor) -> torch.Tensor:

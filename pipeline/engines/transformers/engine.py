@@ -10,6 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import Engine
+from pipeline.engines.choices import likelihood, tree_of
 from pipeline.engines.requests import check_tokens, lay_out
 from pipeline.engines.startup import cpu_threads, family_module, one_line, refuse_unknown_arguments
 from pipeline.engines.transformers.lora import Adapters
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from pipeline.engines.base import EngineSpec
+    from pipeline.engines.choices import Tokens, Tree
     from pipeline.engines.transformers.language import LanguageModel
     from pipeline.models.base import Family
     from pipeline.records import Completion, Prompt, StateSelection
@@ -44,6 +46,7 @@ class TransformersEngine(Engine):
         self._queue = RequestQueue(_batch_size(spec), tokens)
         self._thread: threading.Thread | None = None
         self.language: LanguageModel | None = None
+        self.computed_tokens: int = 0
 
     @classmethod
     def check(cls, family: Family, spec: EngineSpec) -> None:
@@ -93,25 +96,26 @@ class TransformersEngine(Engine):
         return await self._ask(prompt, sampling)
 
     async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
-        check_tokens(self.family, candidates)
-        return await self._ask(prompt, Sampling(max_tokens=1), list(candidates))
+        return await self.score_choices(prompt, [(token,) for token in candidates])
+
+    async def score_choices(self, prompt: Prompt, choices: Sequence[Tokens]) -> list[float]:
+        check_tokens(self.family, [token for choice in choices for token in choice])
+        scores = await self._ask(prompt, Sampling(max_tokens=max(map(len, choices))), tree_of(choices))
+        return [likelihood(scores, choice) for choice in choices]
 
     async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         return await self._ask(prompt, Sampling(max_tokens=1), states=tap)
 
     async def _ask(
-        self,
-        prompt: Prompt,
-        sampling: Sampling,
-        candidates: list[int] | None = None,
-        states: StateSelection | None = None,
+        self, prompt: Prompt, sampling: Sampling, tree: Tree | None = None, states: StateSelection | None = None
     ) -> Any:
         if self._thread is None:
             raise EngineDeadError("The transformers engine is not running.")
         token_ids, placed = lay_out(self.family, self.spec, prompt)
         max_tokens = min(sampling.max_tokens, self.spec.context_length - len(token_ids))
-        request = QueuedCall(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, candidates, states)
+        request = QueuedCall(self.family, token_ids, placed, prompt.adapter, sampling, max_tokens, tree or {}, states)
         self._queue.put(request)
+        self.computed_tokens += len(token_ids) + sum(map(bool, request.tree))
         return await asyncio.wrap_future(request.future)
 
     def _load(self) -> tuple[LanguageModel, Adapters]:

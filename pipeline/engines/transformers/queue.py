@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.engines.requests import CompletionBuilder
 
 if TYPE_CHECKING:
+    from pipeline.engines.choices import Tree
     from pipeline.engines.requests import Placed
     from pipeline.engines.transformers.guide import Guide
     from pipeline.models.base import Family
@@ -28,7 +29,7 @@ class QueuedCall:
     adapter: str | None
     sampling: Sampling
     max_tokens: int  # what the context leaves of Sampling.max_tokens
-    candidates: list[int] | None = None  # set to score instead of generating
+    tree: Tree  # what to score instead of generating, if anything
     states: StateSelection | None = None  # set to read hidden states instead
     future: Future[Any] = field(default_factory=Future)
 

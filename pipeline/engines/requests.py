@@ -69,7 +69,7 @@ def lay_out(family: Family, spec: EngineSpec, prompt: Prompt) -> tuple[list[int]
         )
     placed = []
     for media, (offset, layout) in zip(prompt.media, spans, strict=True):
-        shape = (layout.rows, family.hidden_size)
+        shape = (layout.rows, family.embedding_width)
         if media.data.shape != shape or media.data.dtype.name not in _EMBEDDING_DTYPES:
             raise RowError(
                 "bad_embedding",

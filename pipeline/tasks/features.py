@@ -41,7 +41,7 @@ class EmbeddingTask(Task):
         return hash_values(encoder_key, "mean embedding")
 
     async def fill(self, answer: Answer, engine: Engine, prompt: Prompt, request: Request) -> None:
-        answer["vectors"] = [np.mean([pool(item.data)[0] for item in prompt.media], axis=0)]
+        answer["vectors"] = [np.mean([pool(item.data)[0] for item in prompt.media], axis=0)[: self.family.hidden_size]]
 
     @staticmethod
     def column(settings: Settings, answers: pa.Table) -> pa.Array:

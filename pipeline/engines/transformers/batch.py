@@ -93,6 +93,8 @@ def _embed(language: LanguageModel, requests: Sequence[QueuedCall], gaps: Sequen
     table = language.model.get_input_embeddings()
     # A placeholder's id may lie outside the table. Its row is overwritten anyway.
     embeddings = table(token_ids.clamp(max=len(table.weight) - 1).to(language.device))
+    if more := language.family.embedding_width - language.family.hidden_size:
+        embeddings = pad(embeddings, (0, more))
     copies: dict[str, torch.Tensor] = {}
     for row, (request, gap) in enumerate(zip(requests, gaps, strict=True)):
         for item in request.placed:

@@ -51,7 +51,12 @@ NAMES = {
     "vllm.model_executor.models.idefics3": "Idefics3ForConditionalGeneration.supports_tower_connector_lora",
     "vllm.model_executor.models.kimi_vl": "KimiVLForConditionalGeneration",
     "vllm.model_executor.models.mllama4": "Llama4ForConditionalGeneration",
+    "vllm.model_executor.models.qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "vllm.model_executor.models.qwen3_5": "Qwen3_5ForConditionalGeneration Qwen3_5MoeForConditionalGeneration",
+    "vllm.model_executor.models.qwen3_vl": """Qwen3VLForConditionalGeneration.use_deepstack
+        Qwen3VLForConditionalGeneration.deepstack_num_level Qwen3VLForConditionalGeneration.deepstack_input_embeds
+        Qwen3VLForConditionalGeneration.visual_dim Qwen3VLForConditionalGeneration.multiscale_dim""",
+    "vllm.model_executor.models.qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "vllm.model_executor.models.smolvlm": "SmolVLMForConditionalGeneration",
     "vllm.models.inkling": "InklingForConditionalGeneration.visual InklingForConditionalGeneration.audio",
 }

@@ -86,6 +86,10 @@ class TaskConfig:
     """The most tiles that an image is cut into for this task, in place of `model.max_tiles`."""
     cascade: Cascade | None = setting(None, "answers")  # noqa: RUF009
     """Let a small model make the choice first, and ask this task's own model only where the small one is unsure."""
+    repetition_penalty: float = setting(1.0, "answers", gt=0, le=2)
+    """Above 1, this makes the tokens that the prompt or the answer already holds less likely, at any temperature."""
+    confidence: bool = setting(False, "answers")
+    """Add to `NAME_info` how sure the model was of its text, or of each value in a schema's answer."""
 
     def __post_init__(self) -> None:
         require(all(self.stop), "A task's stop strings cannot be empty.")
@@ -108,6 +112,11 @@ class TaskConfig:
             require(self.temperature > 0, "A task with n above 1 needs a temperature above 0, or all are the same.")
         require(self.schema is None or not self.stop, "A task with a schema takes no stop strings: they would cut it.")
         require(not self.retry or kinds in ([], ["schema"]), f"A task with {''.join(kinds)} takes no retry.")
+        require(
+            not self.confidence or kinds in ([], ["schema"]),
+            f"A task with {''.join(kinds)} takes no confidence, which is for text and schemas. "
+            "Choices always come with their probabilities.",
+        )
         require(len(self.retry) <= MAX_RETRIES, f"A task's retry lists at most {MAX_RETRIES} attempts.")
         require(self.cascade is None or kinds == ["choices"], "A task with a cascade needs choices.")
         if self.embedding:

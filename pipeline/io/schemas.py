@@ -55,7 +55,8 @@ ANSWERS = pa.schema(
         ("finish_reason", pa.string()),
         ("prompt_tokens", pa.int32()),
         ("completion_tokens", pa.int32()),
-        ("probabilities", pa.list_(pa.float64())),  # one for each of the task's choices
+        # One for each choice. With `confidence`, one for each value in the JSON, or a text's mean and lowest.
+        ("probabilities", pa.list_(pa.float64())),
         ("reasoning", pa.large_string()),
         ("vectors", pa.large_list(pa.large_list(pa.float32()))),  # an embedding, or hidden states layer by layer
         ("error", ERROR),

@@ -48,6 +48,9 @@ def unfinished_thought() -> RowError:
 class GeneratingTask(Task):
     uses_sampling = True
 
+    def key_settings(self) -> dict[str, Any]:
+        return {"confidence": True} if self.config.confidence else {}
+
     @staticmethod
     def column(settings: Settings, answers: pa.Table) -> pa.Array:
         return tables.whole(pc.if_else(pc.is_null(answers["error"]), answers["text"], None).cast(pa.string()))
@@ -95,4 +98,4 @@ class ConstrainedTask(GeneratingTask):
         return self.family.with_thinking(False, f"tasks.{self.name}.thinking") if self.thinks_first else self.family
 
     def key_settings(self) -> dict[str, Any]:
-        return {"thinks_first": True} if self.thinks_first else {}
+        return super().key_settings() | ({"thinks_first": True} if self.thinks_first else {})

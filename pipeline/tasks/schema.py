@@ -15,6 +15,7 @@ from pipeline.errors import ConfigError, RowError
 from pipeline.models.base import Family
 from pipeline.records import Answer, Prompt, Request
 from pipeline.tasks.answering import ConstrainedTask, generate, sampling_of
+from pipeline.tasks.confidence import ending_tokens, shaped_like, value_probabilities
 from pipeline.tasks.task import Settings
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
@@ -35,6 +36,7 @@ class SchemaTask(ConstrainedTask):
         self.schema = normalise_schema(self.config.schema or {}, f"tasks.{name}.schema")
         self.lead = self.answering_family.answer_lead  # what the chat puts between the prompt or thought and the JSON
         self.answer_room = len(self.lead) + 1
+        self.endings = ending_tokens(self.family) if self.config.confidence else {}
 
     @staticmethod
     def check(name: str, config: TaskConfig) -> None:
@@ -53,7 +55,8 @@ class SchemaTask(ConstrainedTask):
             prompt, sampling = await self.think(answer, engine, prompt, sampling)
         prompt = replace(prompt, token_ids=prompt.token_ids + self.lead)
         sampling = replace(sampling, schema=self.schema, max_tokens=max(1, sampling.max_tokens - len(self.lead)))
-        completion = await generate(answer, engine, prompt, sampling)
+        watched = tuple(self.endings) if self.config.confidence else None
+        completion = await generate(answer, engine, prompt, replace(sampling, watched=watched))
         answer["text"] = completion.text
         try:
             check_answer(self.schema, completion.text)
@@ -61,6 +64,8 @@ class SchemaTask(ConstrainedTask):
             if completion.finish_reason != "length":
                 raise
             raise RowError("invalid_answer", "The answer's JSON was cut short: raise the task's max_tokens.") from None
+        if self.config.confidence:
+            answer["probabilities"] = value_probabilities(self.family, completion, self.endings)
 
     @staticmethod
     def column(settings: Settings, answers: pa.Table) -> pa.Array:
@@ -68,7 +73,12 @@ class SchemaTask(ConstrainedTask):
 
     @staticmethod
     def info_fields(settings: Settings, answers: pa.Table) -> dict[str, pa.Array]:
-        return {"text": answers["text"].cast(pa.string())}
+        fields = {"text": answers["text"].cast(pa.string())}
+        if settings.get("confidence"):
+            texts, chances = ConstrainedTask.column(settings, answers).to_pylist(), answers["probabilities"].to_pylist()
+            fields["confidence"] = shaped_like(texts, chances, column_type(settings["schema"]))
+            fields["lowest_probability"] = pa.array([min(own) if own else None for own in chances], pa.float64())
+        return fields
 
 
 def normalise_schema(schema: dict[str, Any], setting: str) -> str:

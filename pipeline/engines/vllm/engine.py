@@ -100,7 +100,7 @@ class VllmEngine(Engine):
         found: dict[int, Any] = {}
         for start in range(0, len(distinct), _CANDIDATES_A_CALL):
             wanted = distinct[start : start + _CANDIDATES_A_CALL]
-            _, output = await self._ask(request, prompt.adapter, Sampling(max_tokens=1), wanted)
+            _, output = await self._ask(request, prompt.adapter, Sampling(max_tokens=1, watched=tuple(wanted)))
             found |= output.outputs[0].logprobs[0]
         return [found[token].logprob for token in candidates]
 
@@ -157,18 +157,13 @@ class VllmEngine(Engine):
         return token_ids, [_stock_item(self.family, media) for media in prompt.media]
 
     async def _ask(
-        self,
-        request: dict[str, Any],
-        adapter: str | None,
-        sampling: Sampling,
-        scored: list[int] | None = None,
-        primer: bool = False,
+        self, request: dict[str, Any], adapter: str | None, sampling: Sampling, primer: bool = False
     ) -> tuple[CompletionBuilder, Any]:
         """The answer, and vLLM's last output."""
         llm = self._running()
         adapted = None if adapter is None else self._launch.adapters[adapter]
         try:
-            params = self._params(sampling, scored)
+            params = self._params(sampling)
             params.extra_args = {tuning.PRIMER: True} if primer else None
             for _ in range(_ATTEMPTS):
                 answer = CompletionBuilder(self.family, sampling)
@@ -193,7 +188,7 @@ class VllmEngine(Engine):
     def _count(self, output: Any) -> None:
         self.computed_tokens += len(output.prompt_token_ids) - (output.num_cached_tokens or 0)
 
-    def _params(self, sampling: Sampling, scored: list[int] | None) -> Any:
+    def _params(self, sampling: Sampling) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         stop_tokens = {*self.family.stop_token_ids, sampling.stop_token} - {None}
@@ -204,8 +199,8 @@ class VllmEngine(Engine):
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
             seed=None if sampling.seed is None else sampling.seed % 2**63,
-            logprobs=sampling.logprobs or None,
-            logprob_token_ids=scored,
+            logprobs=sampling.logprobs or (0 if sampling.watched == () else None),
+            logprob_token_ids=list(sampling.watched) if sampling.watched else None,
             structured_outputs=StructuredOutputsParams(json=sampling.schema) if sampling.schema else None,
             # The family says where answers end and what they read, as on every engine.
             ignore_eos=True,

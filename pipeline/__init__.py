@@ -2,6 +2,7 @@
 
 `run`, `plan` and `peek` take a job (a YAML file's path, or a mapping of the same shape) and the command
 line's overrides. `ask` and `Session` take data in memory too, and return a `Result`.
+`apply` answers a Ray Dataset between the caller's own steps.
 Importing this package loads neither Ray nor torch.
 """
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Mapping
 
+    import ray.data
+
     from pipeline.config.job import Job
     from pipeline.driver.summary import Plan, Summary
     from pipeline.notebook.result import Result
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     JobSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 __version__ = "0.2.0"
-__all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "Result", "Session", "ask", "peek", "plan", "run"]
+__all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "Result", "Session", "apply", "ask", "peek", "plan", "run"]
 
 _LAZY = {"Result": "result", "Session": "session", "ask": "session"}
 
@@ -59,6 +62,22 @@ def peek(job: JobSource = None, rows: int = 10, **overrides: Unpack[_Overrides])
     from pipeline.checks.preview import preview_rows
 
     return [row.as_record() for row in preview_rows(_load(job, **overrides), rows, decoded=False)]
+
+
+def apply(
+    dataset: ray.data.Dataset,
+    job: JobSource = None,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    prompt: str | None = None,
+    set: Mapping[str, object] | None = None,
+) -> ray.data.Dataset:
+    """Run the job on the dataset's rows now, and return them with the answer columns. No row passes the driver."""
+    loaded = _load(job, input="(the dataset)", output=output, model=model, prompt=prompt, set=set)
+    from pipeline.notebook import applying
+
+    return applying.apply(dataset, loaded)
 
 
 def __getattr__(name: str) -> Any:

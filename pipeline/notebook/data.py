@@ -3,8 +3,9 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -12,34 +13,50 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from pipeline.config.job import Job
 from pipeline.errors import ConfigError
 from pipeline.io import storage, tables
 from pipeline.notebook.result import Result
 from pipeline.sources.labels import note_labels
-from pipeline.sources.roles import HEAD_ROWS, Roles, gather_evidence
+from pipeline.sources.roles import HEAD_ROWS, Roles, gather_evidence, media_rank
 
 _BATCH_ROWS = 64
-_SHARD_BYTES, _SHARD_ROWS = 64 << 20, 10_000
+SHARD_BYTES, SHARD_ROWS = 64 << 20, 10_000
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def stage(data: Any, folder: str, limit: int | None) -> None:
-    """A shard whose bytes are there already is left as it is, so that its index stays valid."""
     names = []
-    try:
+    with unreadable_as_table():
         for number, shard in enumerate(_shards(_first(_batches(data, limit), limit))):
             _refuse_bare_answers(shard)
             names.append(f"{number:06}.parquet")
-            uri, content = storage.join(folder, names[-1]), tables.to_parquet(shard)
-            with suppress(FileNotFoundError):
-                if storage.read_bytes(uri) == content:
-                    continue
-            storage.write_bytes(uri, content)
-    except (pa.ArrowException, OverflowError) as error:
-        raise ConfigError(f"The data cannot be read as a table: {error}.") from None
+            write_unless_same(storage.join(folder, names[-1]), tables.to_parquet(shard))
     if not names:
         raise ConfigError("The data has no rows.")
     storage.remove([storage.join(folder, name) for name in set(storage.list_names(folder)) - set(names)])
+
+
+def reading_staged(job: Job, folder: str) -> Job:
+    """The job, pointed at the shards in a folder."""
+    base = job.input.base or os.getcwd()
+    return replace(job, input=replace(job.input, uri=folder, format="parquet", exclude=(), base=base))
+
+
+def write_unless_same(uri: str, content: bytes) -> None:
+    """A shard whose bytes are there already is left as it is, so that its index stays valid."""
+    with suppress(FileNotFoundError):
+        if storage.read_bytes(uri) == content:
+            return
+    storage.write_bytes(uri, content)
+
+
+@contextmanager
+def unreadable_as_table() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OverflowError) as error:
+        raise ConfigError(f"The data cannot be read as a table: {error}.") from None
 
 
 def _refuse_bare_answers(table: pa.Table) -> None:
@@ -70,7 +87,7 @@ def _batches(data: Any, limit: int | None) -> Iterable[pa.Table]:
     if _is(data, "ray.data", "Dataset"):
         dataset = data.limit(limit or sys.maxsize)
         dataset.context.execution_options.preserve_order = True
-        return map(_from_ray, dataset.iter_batches(batch_size=_BATCH_ROWS, batch_format="pyarrow"))
+        return map(from_ray, dataset.iter_batches(batch_size=_BATCH_ROWS, batch_format="pyarrow"))
     if _is(data, "datasets", "Dataset", "IterableDataset"):
         from datasets.table import embed_table_storage
 
@@ -97,17 +114,27 @@ def _from_frame(frame: Any) -> pa.Table:
     return pa.table([pa.array(column, from_pandas=True) for column in columns], list(map(str, frame.columns)))
 
 
-def _from_ray(batch: pa.Table) -> pa.Table:
-    """Ray keeps decoded pictures as tensors, and PIL images as pickles."""
+def from_ray(batch: pa.Table, media: Collection[str] = ()) -> pa.Table:
+    """Ray keeps decoded pictures as tensors, and PIL images as pickles. `media` is the job's `input.media`."""
     for field in batch.schema:
         if isinstance(field.type, pa.ExtensionType):
             is_tensor = "tensor" in field.type.extension_name
             values = [value for chunk in batch[field.name].chunks for value in chunk.to_numpy(zero_copy_only=False)]
+            if field.name in media or (media_rank(field.name) or ("",))[0] == "image":
+                values = list(map(_grey_picture, values))
             cells = [_cell(value) for value in values]
             if is_tensor:
                 cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
             batch = tables.with_column(batch, field.name, pa.array(cells))
     return batch
+
+
+def _grey_picture(value: Any) -> Any:
+    """Only its column's name tells a grey picture from any other matrix."""
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((1,), (2,)):
+        return Image.fromarray(value[..., 0] if value.shape[2] == 1 else value)
+    is_grey = isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype in (np.uint8, np.uint16, np.bool_)
+    return Image.fromarray(value) if is_grey else value
 
 
 def _cell(value: Any) -> Any:
@@ -139,7 +166,7 @@ def _shards(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
     held: list[pa.Table] = []
     for batch in batches:
         held.append(batch)
-        if sum(part.nbytes for part in held) >= _SHARD_BYTES or sum(map(len, held)) >= _SHARD_ROWS:
+        if sum(part.nbytes for part in held) >= SHARD_BYTES or sum(map(len, held)) >= SHARD_ROWS:
             yield pa.concat_tables(held, promote_options="permissive")
             held = []
     if held:

@@ -8,7 +8,6 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import yaml
@@ -20,7 +19,7 @@ from pipeline.config.overrides import Location, job_with_overrides
 from pipeline.driver import flow
 from pipeline.errors import ConfigError
 from pipeline.io import storage
-from pipeline.notebook.data import stage
+from pipeline.notebook.data import reading_staged, stage
 from pipeline.notebook.result import Result
 from pipeline.runners import dataflow
 from pipeline.runners.logs import logs_to
@@ -131,10 +130,11 @@ def _reading(job: Job, data: Any, folder: str, limit: int | None) -> Job:
     source = job_with_overrides(vars(job), limit=limit).input
     if data is None and source.uri == _NO_INPUT:
         raise ConfigError("Pass the data to ask about, or set input.uri.")
-    if not (data is None or isinstance(data, str | os.PathLike)):
-        stage(data, folder, None if source.filter or source.sample else source.limit)
-        source = replace(source, uri=folder, format="parquet", exclude=(), base=source.base or str(Path.cwd()))
-    return replace(job, input=source)
+    job = replace(job, input=source)
+    if data is None or isinstance(data, str | os.PathLike):
+        return job
+    stage(data, folder, None if source.filter or source.sample else source.limit)
+    return reading_staged(job, folder)
 
 
 def _close(runner: SessionRunner, folder: str, leave_ray: bool) -> None:

@@ -20,7 +20,8 @@ EXAMPLES = 48
 class _Scored:
     answer: Any
     truth: Any
-    shares: dict[str, float] | None  # the probability of each choice
+    confidence: float  # 0 if the task gives none
+    shares: dict[str, float]  # the probability of each choice
     right: bool = False
 
 
@@ -49,7 +50,9 @@ class _Tally:
             elif truth is None or truth != truth or not str(truth).strip():
                 self._apart["rows_without_truth"] += 1
             else:
-                self.rows[row_id] = _Scored(answer, truth, info["probabilities"] if self._choices else None)
+                shares = info.get("probabilities") or {}
+                own = read_field(info, f"confidence.{self._field}") if self._field else info.get("lowest_probability")
+                self.rows[row_id] = _Scored(answer, truth, shares.get(answer, own) or 0, shares)
 
     def score(self) -> scores.Figures:
         rows = list(self.rows.values())
@@ -62,29 +65,27 @@ class _Tally:
         if choices := self._choices:
             truths = scores.as_choices(truths, choices)
             right = [answer == truth for answer, truth in zip(answers, truths, strict=True)]
-            more = self._choice_scores(choices, answers, truths, right)
+            more = self._choice_scores(choices, answers, truths)
         else:
             right = list(map(scores.matches, answers, truths))
             more = scores.text_scores(answers, truths, right)
+        if any(confidences := [row.confidence for row in rows]):
+            more["by_threshold"] = scores.by_threshold(confidences, right)
         for row, good in zip(rows, right, strict=True):
             row.right = good
         return {"task": self.name, "rows": len(rows), **apart, **scores.accuracy(right), **more}
 
-    def _choice_scores(
-        self, choices: Sequence[str], answers: list[str], truths: list[str], right: list[bool]
-    ) -> scores.Figures:
+    def _choice_scores(self, choices: Sequence[str], answers: list[str], truths: list[str]) -> scores.Figures:
         strays = [truth for truth in truths if truth not in choices]
         if len(strays) == len(truths):
             raise ConfigError(
                 f"No truth, such as {strays[0][:80]!r}, is a choice of {self.name!r} ({', '.join(choices[:20])}): "
                 "name a column that holds the choices' own words."
             )
-        shares = [row.shares or {} for row in self.rows.values()]
         return {
             "rows_outside_choices": len(strays),
             "confusion": scores.confusion(answers, truths),
-            "by_threshold": scores.by_threshold([max(each.values()) for each in shares], right),
-            **scores.separation(shares, truths, choices),
+            **scores.separation([row.shares for row in self.rows.values()], truths, choices),
         }
 
 

@@ -114,13 +114,21 @@ def test_text_and_the_fields_of_a_schema(tmp_path, begin):
         "read": ["Main Street", " STOP.", "sitting", "exit"],
         "fields": [json.dumps({"total": total}) for total in (12, 30, None, 1)],
     }
-    job = begin(tasks={"read": {"prompt": "Read it."}, "fields": {"prompt": "Total?", "schema": schema}})
-    job.index().answer(lambda task, row: {"text": texts[task][row["input.number"]]})
+    sure = {"confidence": True}
+    job = begin(tasks={"read": {"prompt": "Read it."} | sure, "fields": {"prompt": "Total?", "schema": schema} | sure})
+
+    def reply(task, row):
+        chance = [0.95, 0.65, 0.55, 0.2][number := row["input.number"]]
+        return {"text": texts[task][number], "probabilities": [0.99, chance] if task == "read" else [chance]}
+
+    job.index().answer(reply)
     read = figures(job, "Sign", "read")
     assert (read["accuracy"], read["exact"], read["character_error_rate"]) == (0.5, 0.25, (3 + 7) / 32)
     assert read["edit_similarity"] == pytest.approx((1 + 1 + 4 / 7 + 4 / 11) / 4)
     total = figures(job, "bill.total", "fields.total")
     assert (total["rows"], total["right"], total["rows_without_truth"]) == (3, 1, 1)
+    assert read["by_threshold"][0] == {"threshold": 0.5, "rows": 3, "coverage": 3 / 4, "precision": 2 / 3}
+    assert total["by_threshold"][1] == {"threshold": 0.6, "rows": 2, "coverage": 2 / 3, "precision": 1 / 2}
     write_report(job.uri, "sign", ["read"])
     assert "<b>exit" not in (job.folder / "_report.html").read_text()
     for task, message in (("fields", "such as fields.total"), ("fields.totl", "did you mean 'total'")):

@@ -14,7 +14,7 @@ class RunConfig:
     watch_media: bool = setting(True, "nothing")
     """Notice when a file that a row points at has been replaced, and answer that row again."""
     max_error_rate: float = setting(1.0, "nothing", ge=0, le=1)
-    """Stop the run once this share of its rows or requests has failed, after at least 100 of them."""
+    """Fail the run if more than this share of its new rows fail, and stop it early once 100 results show that."""
     wave_shards: int | None = setting(None, "nothing", ge=1)
     """How many shards (parts of the input) the first round of work takes, by default one a CPU and at least 16."""
     partition_rows: int = setting(250_000, "nothing", ge=1)

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pipeline.config.job import Job, OutputConfig
 from pipeline.driver.planner import Planner
 from pipeline.driver.progress import Progress
-from pipeline.driver.publisher import Publisher, recording_failure
+from pipeline.driver.publisher import Publisher
+from pipeline.driver.recorder import Recorder
 from pipeline.driver.summary import Plan, Summary
 from pipeline.driver.totals import add_forecasts, add_totals, count_rows
 from pipeline.driver.waves import Waves
@@ -18,7 +19,6 @@ from pipeline.planning.resolved import ResolvedJob
 from pipeline.runners.logs import logs_to
 from pipeline.runners.runner import Runner
 from pipeline.sources import discover
-from pipeline.stages import output
 from pipeline.state.answers import AnswerStore
 from pipeline.state.damage import retry_after_damage
 from pipeline.state.folder import StateFolder
@@ -32,13 +32,14 @@ def run(job: Job, runner: Runner | None = None, summary: Summary | None = None) 
         raise ConfigError("The job names no output: pass --output or set output.uri.")
     state, progress = _state_folder(job.output), Progress()
     runner, summary = runner or Runner(), summary or Summary()
-    summary.output = storage.redact(state.output)
+    recorder = Recorder(job, state, summary, progress)
 
     def steps() -> None:
         with ExitStack() as stack:
             planner, claim = _take_output(job, state, progress, stack)  # list the input, and lock the output
+            stack.enter_context(recorder.logging())  # begin _run.log, and this run's record
             planner.review()  # find damaged files and replaced media
-            publisher, waves = Publisher(planner, claim), Waves(planner, stack, runner)
+            publisher, waves = Publisher(planner, claim, recorder), Waves(planner, stack, runner)
             try:
                 waves.answer(publisher, summary)  # index, group, infer and assemble, a few shards at a time
             finally:
@@ -48,7 +49,7 @@ def run(job: Job, runner: Runner | None = None, summary: Summary | None = None) 
             summary.find_slowest_stage(waves.busy)
             publisher.finish(summary)  # write _summary.json, then _SUCCESS
 
-    with recording_failure(state, summary, progress):
+    with recorder.recording_failure():
         retry_after_damage(state, progress.say, steps)
     return summary
 
@@ -78,7 +79,6 @@ def _take_output(job: Job, state: StateFolder, progress: Progress, stack: ExitSt
     stored = _load_manifest(state)
     planner = _make_planner(job, state, stored, progress)
     claim = stack.enter_context(Lease(state, job.run.lease_seconds, lambda: str(progress.current or "starting")))
-    stack.enter_context(logs_to(storage.join(state.output, output.LOG)))
     if (latest := Manifest.load(state)) != stored:
         planner = _make_planner(job, state, latest, progress)
     return planner, claim

@@ -6,10 +6,10 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -74,12 +74,30 @@ class Progress:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.current: Stage | None = None
         self._started = time.monotonic()
+        self._unlogged: list[str] = []
+        self._log: Callable[[str], object] = self._unlogged.append
 
     def timings(self) -> dict[str, float]:
         return self.seconds | {"total": time.monotonic() - self._started}
 
     def say(self, message: str) -> None:
         self._console.print(escape_controls(message))
+        self.note(message)
+
+    def note(self, message: str) -> None:
+        """For the log alone."""
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        self._log("".join(f"{now} mmpipe: {line}\n" for line in escape_controls(message).splitlines()))
+
+    @contextmanager
+    def noting_in(self, log: Callable[[str], object]) -> Iterator[None]:
+        """The log begins with what was said while there was none."""
+        log("".join(self._unlogged))
+        self._log = log
+        try:
+            yield
+        finally:
+            self._log = self._unlogged.append
 
     @contextmanager
     def stage(self, name: str, total: int = 0, unit: str = "") -> Iterator[Stage]:

@@ -1,27 +1,24 @@
 """Decide which output files to write or remove, and keep the manifest, summary and success marker in step."""
 
-import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 
+from pipeline.driver.new_rows import NewRows
 from pipeline.driver.planner import Planner
-from pipeline.driver.progress import Progress
+from pipeline.driver.recorder import END_MARKERS, Recorder, encoded
 from pipeline.driver.summary import Summary
-from pipeline.errors import ConfigError, MmpipeError, OutputBusyError
+from pipeline.errors import MmpipeError
 from pipeline.io import storage
 from pipeline.runners import dataflow
 from pipeline.stages import output
 from pipeline.stages.assemble import Assembler, Part
-from pipeline.state.folder import StateFolder
-from pipeline.state.lease import Claim, live_holder
+from pipeline.state.lease import Claim
 from pipeline.state.manifest import Entry
-
-_END_MARKERS = (output.SUCCESS, output.SUMMARY)
 
 
 class Publisher:
-    def __init__(self, planner: Planner, claim: Claim) -> None:
-        self._planner, self._claim = planner, claim
+    def __init__(self, planner: Planner, claim: Claim, recorder: Recorder) -> None:
+        self._planner, self._claim, self._recorder = planner, claim, recorder
+        self.new_rows = NewRows(planner, recorder)
         self._state, self._removals = planner.state, planner.removals
         self._ready: set[str] = set()  # shards that have all their answers, but wait because they would lose rows
 
@@ -61,7 +58,8 @@ class Publisher:
                     entry.indexed,
                     layouts[name],
                     digest,
-                    self._removals.origin_of(entry.shard) in held,
+                    held=self._removals.origin_of(entry.shard) in held,
+                    replaces=bool(digest) or output.part_name(name) in planner.files,
                 )
             )
             self._ready.discard(name)
@@ -76,13 +74,16 @@ class Publisher:
         )
         steps = [("bucket", assembler.find_answers), ("shard", assembler.publish)]
         with planner.progress.stage("assemble", len(parts), "files") as stage:
-            for position, published in dataflow.exchange(range(len(parts)), assembler.read, steps, partitions):
+            for position, published, news in dataflow.exchange(range(len(parts)), assembler.read, steps, partitions):
                 if not parts[position].held:
                     entries[position].published = published
                 elif published:
                     self._ready.add(entries[position].shard.name)
+                if news.rows:
+                    self.new_rows.add(entries[position].shard.name, news)
                 stage.advance(published is not None)
         self.save_manifest()
+        self._recorder.save()
         lacking = []
         for entry, part in zip(entries, parts, strict=True):
             if not (entry.shard.name in self._ready if part.held else entry.published):
@@ -93,8 +94,9 @@ class Publisher:
 
     def remove_rows(self, summary: Summary) -> None:
         """Write the files that lose rows, once all else has succeeded. `finish` deletes those that lose all."""
+        self.new_rows.judge()
         lost = self._removals.losses().total()
-        if summary.failure and not self._removals.are_allowed:
+        if (summary.failure or summary.stopped) and not self._removals.are_allowed:
             if lost:
                 self._planner.progress.say(f"{lost:,} row(s) have left the input, but stay until a run succeeds.")
             return
@@ -102,14 +104,17 @@ class Publisher:
         self._removals.allow()
         if self.publish([entry for entry in self._planner.entries if entry.shard.name in self._ready]):
             raise MmpipeError("Answers vanished from the state while the run used them; run again.")
+        self.new_rows.judge()
 
     def finish(self, summary: Summary) -> None:
         """Remove what the input no longer holds, then write the summary and, last, the success marker."""
-        if summary.failure or self._removals.removable(self._planner.files):
+        succeeded = not (summary.failure or summary.stopped)
+        if not succeeded or self._removals.removable(self._planner.files):
             self._begin_changes()
         self.save_manifest()
-        self._write(output.SUMMARY, _encoded(summary))
-        if not summary.failure:
+        self._write(output.SUMMARY, encoded(summary))
+        self._recorder.end()
+        if succeeded:
             self._write(output.SUCCESS, b"")
 
     def _write(self, name: str, data: bytes) -> None:
@@ -120,27 +125,6 @@ class Publisher:
         """A file that was cut into other shards loses its old parts first, or its rows would show twice."""
         removable = self._removals.removable(self._planner.files)
         self._claim.verify()
-        storage.remove([storage.join(self._state.output, name) for name in (*_END_MARKERS, *removable)])
+        storage.remove([storage.join(self._state.output, name) for name in (*END_MARKERS, *removable)])
         for name in removable:
             del self._planner.files[name]
-
-
-@contextmanager
-def recording_failure(state: StateFolder, summary: Summary, progress: Progress) -> Iterator[None]:
-    """If the run fails, however early, replace the last run's summary. Removing it works on a full disk too."""
-    try:
-        yield
-    except (ConfigError, OutputBusyError):
-        raise
-    except Exception as error:
-        summary.error = storage.redact(str(error) if isinstance(error, MmpipeError | OSError) else repr(error))
-        summary.set_seconds(progress.timings())
-        with suppress(OSError):
-            if storage.list_names(state.root) and not live_holder(state):
-                storage.remove([storage.join(state.output, name) for name in _END_MARKERS])
-                storage.write_bytes(storage.join(state.output, output.SUMMARY), _encoded(summary))
-        raise
-
-
-def _encoded(summary: Summary) -> bytes:
-    return json.dumps(summary.as_dict(), indent=2).encode() + b"\n"

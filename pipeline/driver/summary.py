@@ -121,8 +121,13 @@ class Plan(Totals):
 class Summary(Totals):
     _STAGES = (*Totals._STAGES, "infer", "assemble")
 
+    run_id: str = ""
+    stopped: str | None = None  # which cap ended the run before its work was done
+    rows_new: int = 0  # that got their result in this run, or another result than they had
+    rows_new_failed: int = 0
     media_encoded: int = 0
     requests_generated: int = 0
+    requests_reused: int = 0  # in this run's shards, served by a stored answer or by another row's
     prompt_tokens: int = 0
     prompt_tokens_computed: int = 0  # those that the engines did not find in their prefix caches
     completion_tokens: int = 0
@@ -130,6 +135,11 @@ class Summary(Totals):
     engine_idle_seconds: float = 0.0  # the most that an engine had no request, between its first and its last
     busy_seconds: dict[str, float] = field(default_factory=dict)  # what each part of `infer` would take alone
     slowest_stage: str | None = None
+    gpu_hours: float = 0.0
+    gpu_hours_per_million_rows: float | None = None  # of the new rows
+    gpu_hours_saved: float | None = None  # what the reused requests would have taken, at this run's rate
+    cost: float | None = None  # these two need run.gpu_hour_price
+    cost_saved: float | None = None
     output: str = ""
 
     def find_slowest_stage(self, busy: dict[str, float]) -> None:
@@ -145,6 +155,8 @@ class Summary(Totals):
             f"{self.media_encoded:,} encoded{_saved(self.media_encoded, self.media_refs)}",
             f"{self.requests_generated:,} generated{_saved(self.requests_generated, self.requests)}",
         )
+        if self.rows_new != self.rows:
+            lines.insert(1, f"New       {self.rows_new:,} row(s) in this run, {self.rows_new_failed:,} failed")
         if self.prompt_tokens:
             lines.append(
                 f"Tokens    {self.prompt_tokens:,} in prompts, {self.prompt_tokens_computed:,} computed"
@@ -153,8 +165,23 @@ class Summary(Totals):
         lines.append("Seconds   " + ", ".join(f"{name} {value:.1f}" for name, value in self.seconds.items()))
         if self.slowest_stage:
             lines.append(f"Slowest   {self.slowest_stage}: {_ADVICE[self.slowest_stage]}")
+        if self.gpu_hours:
+            lines.append(f"GPU       {self._spending()}")
         lines.append(f"Output    {self.output}")
+        if self.stopped:
+            lines.append(f"Stopped   {self.stopped}")
         return "\n".join(lines)
+
+    def _spending(self) -> str:
+        def hours(amount: float, cost: float | None) -> str:
+            return f"{amount:,.3f} hours" + ("" if cost is None else f" (cost {cost:,.2f})")
+
+        text = hours(self.gpu_hours, self.cost)
+        if self.gpu_hours_per_million_rows:
+            text += f", {self.gpu_hours_per_million_rows:,.2f} for a million new rows"
+        if self.gpu_hours_saved:
+            text += f"; reuse saved about {hours(self.gpu_hours_saved, self.cost_saved)}"
+        return text
 
 
 def _saved(done: int, asked: int) -> str:

@@ -2,18 +2,28 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pipeline.driver.progress import Progress, Stage
 from pipeline.driver.summary import Summary
 from pipeline.errors import MmpipeError
 from pipeline.stages.parcels import Parcel
+from pipeline.state.manifest import Entry
 
-_ERROR_SAMPLE = 100  # results before run.max_error_rate applies
+ERROR_SAMPLE = 100  # results before run.max_error_rate stops a run early
 _SUMMED = (
     *("media_encoded", "requests_generated", "engine_loads"),
     *("prompt_tokens", "prompt_tokens_computed", "completion_tokens"),
 )
+
+
+def too_many_failed(failed: int, total: int, unit: str, limit: float) -> str | None:
+    if failed <= limit * total:
+        return None
+    return (
+        f"{failed:,} of {total:,} {unit} failed, which is above run.max_error_rate ({limit:g}): "
+        "`mmpipe status` lists the errors. Mend their cause, or raise that limit."
+    )
 
 
 class Tally:
@@ -27,6 +37,13 @@ class Tally:
         self._idle: dict[str, float] = {}
         self._failed_shards: dict[str, str] = {}
         self._started = self._ended = 0.0
+        self._known_failures = 0
+
+    def allow_for_retries(self, wave: Sequence[Entry], requests_a_row: int) -> None:
+        """Requests that failed in an earlier run may fail again without raising the alarm."""
+        for entry in wave:
+            if entry.indexed and entry.published:
+                self._known_failures += max(0, entry.published.rows_failed - entry.indexed.rows_failed) * requests_a_row
 
     def expect(self, requests: int) -> None:
         self._started = self._started or time.monotonic()
@@ -42,19 +59,16 @@ class Tally:
         self.stage.advance(parcel.counts["requests_generated"] + parcel.counts["requests_failed"])
         for warning in parcel.warnings:
             self._progress.say(warning)
-        failed = self.counts["requests_failed"]
-        self.check_rate(failed, failed + self.counts["requests_generated"], "requests")
+        failed = max(0, self.counts["requests_failed"] - self._known_failures)
+        self.check_rate(failed, failed + self.counts["requests_generated"], "new requests")
 
     def take_failed_shards(self) -> Iterator[tuple[str, str]]:
         while self._failed_shards:
             yield self._failed_shards.popitem()
 
     def check_rate(self, failed: int, total: int, unit: str) -> None:
-        if total >= _ERROR_SAMPLE and failed > self._max_error_rate * total:
-            raise MmpipeError(
-                f"{failed:,} of {total:,} {unit} failed, which is above run.max_error_rate "
-                f"({self._max_error_rate:g}); `mmpipe status` lists the errors."
-            )
+        if total >= ERROR_SAMPLE and (alarm := too_many_failed(failed, total, unit, self._max_error_rate)):
+            raise MmpipeError(alarm)
 
     def add_to(self, summary: Summary) -> None:
         for name in _SUMMED:

@@ -126,8 +126,8 @@ class Waves:
     def _begin(self, wave: list[Entry]) -> None:
         self.connect()
         self._publisher.save_manifest()
-        indexed = [entry.indexed for entry in wave if entry.indexed]
-        self._tally.check_rate(sum(part.rows_failed for part in indexed), sum(part.rows for part in indexed), "rows")
+        self._publisher.new_rows.check_read(wave)
+        self._tally.allow_for_retries(wave, self._resolved.slots)
         self._mark()
         names = {entry.shard.name for entry in wave}
         taken = {entry.shard.name for entry in self._entries_under_way()}

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from datetime import datetime, timedelta
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,13 +16,15 @@ from pipeline.errors import ConfigError
 from pipeline.io import storage, tables
 from pipeline.records import Shard
 from pipeline.stages import output
+from pipeline.stages.news import FAILURE_COLUMNS as FAILURE_COLUMNS
 from pipeline.state.answers import AnswerStore
 from pipeline.state.lease import live_holder
 from pipeline.state.manifest import Entry, Indexed, open_output
+from pipeline.state.runs import RunRecord, read_runs
 
 Result = TypeVar("Result")
 
-FAILURE_COLUMNS = ["row_id", "source", "source_row", "error"]
+RUNS_SHOWN = 10
 _LOOK_UP_KEYS = 500_000  # a look-up may read the whole answer store, so shards share one
 _REMOTE_READS = 8
 
@@ -57,15 +61,21 @@ class Snapshot:
     def model(self) -> str:
         return self.manifest.source.get("model", {}).get("name") or ""
 
-    def status(self) -> "Status":
-        """With no row counted as settled yet."""
+    def status(self, runs: int = RUNS_SHOWN) -> "Status":
+        """With so many of the last runs (0 for all), and no row counted as settled yet."""
         holder = live_holder(self.state)
+        history = read_runs(self.state, runs or None)
+        for run in [run for run in history if run.outcome == "running"][bool(holder) :]:
+            run.outcome, run.reason = "killed", "It ended without a word, as when its machine is taken away."
+        last = next((run.outcome for run in history if run.outcome != "refused"), None)
         shards = len(self.manifest.entries)
         published = sum(shard.rows_failed is not None for shard in self.shards)
         finished = output.SUCCESS in self._sizes and published == shards
         name = "running" if holder else "finished" if finished else "unfinished"
+        if name == "unfinished" and last in ("failed", "stopped"):
+            name = last
         rows = sum(shard.indexed.rows for shard in self.shards)
-        return Status(name, holder["progress"] if holder else None, shards, published, rows)
+        return Status(name, holder["progress"] if holder else None, shards, published, rows, runs=history)
 
     def read_index(self, name: str, columns: Sequence[str]) -> pa.Table | None:
         """None if a live run has dropped the table since the manifest was saved."""
@@ -136,7 +146,7 @@ class Snapshot:
 
 @dataclass
 class Status:
-    state: str  # running, finished or unfinished
+    state: str  # running, finished, failed, stopped (by a cap) or unfinished
     progress: str | None  # of the live run
     shards: int
     shards_published: int = 0
@@ -144,7 +154,8 @@ class Status:
     rows_answered: int = 0
     rows_failed: int = 0
     errors: dict[str, int] = field(default_factory=dict)  # rows by code
-    failed_rows: list[dict[str, Any]] = field(default_factory=list)
+    failed_rows: list[dict[str, Any]] = field(default_factory=list)  # the newest first
+    runs: list[RunRecord] = field(default_factory=list)  # the newest first
 
     @property
     def rows_waiting(self) -> int:
@@ -160,27 +171,45 @@ class Status:
         return failed
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self, dict_factory=lambda items: {key: value for key, value in items if key != "failed_row_ids"})
 
     def __str__(self) -> str:
         waiting = self.rows_waiting
+        refused = bool(self.runs) and self.runs[0].outcome == "refused"
+        remark = self.progress or (refused and "but the last run was refused")
         lines = [
-            f"State   {self.state}" + (f" ({self.progress})" if self.progress else ""),
+            f"State   {self.state}" + (f" ({remark})" if remark else ""),
             f"Shards  {self.shards_published:,} of {self.shards:,} published",
             f"Rows    {self.rows_answered:,} answered, {self.rows_failed:,} failed, {waiting:,} indexed and waiting",
         ]
         if self.errors:
             lines.append("Errors  " + ", ".join(f"{code} {count:,}" for code, count in self.errors.items()))
         lines += [f"  {row['source']} row {row['source_row']}: {row['error']['message']}" for row in self.failed_rows]
+        if self.runs:
+            lines += ["Runs", *map(_describe, self.runs)]
         return "\n".join(lines)
 
 
-def read_status(uri: str, listed: int, export: str | None = None) -> Status:
-    """Lists up to `listed` failed rows (0 for all). `export` is a folder for the rows that are settled."""
+def _describe(run: RunRecord) -> str:
+    started = datetime.fromisoformat(run.started)
+    facts = [f"{run.rows_new:,} new, {run.rows_new_failed:,} failed, {run.rows_removed:,} removed"]
+    if run.ended:
+        facts.append(f"took {timedelta(seconds=round((datetime.fromisoformat(run.ended) - started).total_seconds()))}")
+    if run.gpu_hours:
+        facts.append(f"{run.gpu_hours:,.3f} GPU-hours" + ("" if run.cost is None else f" (cost {run.cost:,.2f})"))
+    facts += filter(None, [run.model])
+    line = f"  {started:%Y-%m-%d %H:%M} UTC  {run.id[:8]}  {run.outcome:8}  {'; '.join(facts)}"
+    return f"{line}\n    {run.reason}" if run.reason else line
+
+
+def read_status(uri: str, listed: int, export: str | None = None, runs: int = RUNS_SHOWN) -> Status:
+    """Lists up to `listed` failed rows and `runs` runs (0 for all). `export` is a folder for the settled rows."""
     snapshot = Snapshot(uri)
     if export is not None and storage.absolute(export) == snapshot.state.output:
         raise ConfigError("--answers needs a folder of its own, not the job's output.")
-    status, shards = snapshot.status(), snapshot.shards
+    status, shards = snapshot.status(runs), snapshot.shards
+    recent = pa.array([row_id for run in status.runs for row_id in run.failed_row_ids], pa.string())
+    ranked: list[tuple[int, dict[str, Any]]] = []
     if export is None:  # a published file with no failure need not be read
         status.rows_answered = sum(shard.indexed.rows for shard in shards if shard.rows_failed == 0)
         shards = [shard for shard in shards if shard.rows_failed != 0]
@@ -189,5 +218,12 @@ def read_status(uri: str, listed: int, export: str | None = None) -> Status:
             part = output.part_name(settled.origin.shard.name)
             storage.write_bytes(storage.join(export, part), tables.to_parquet(settled.rows))
         failed = status.count(settled.rows)
-        status.failed_rows += failed.slice(0, listed - len(status.failed_rows) if listed else None).to_pylist()
+        # A failure that no record names is an old one, unless it has yet to be published.
+        unnamed = -1 if settled.origin.rows_failed is None else len(recent)
+        ranks = pc.index_in(failed["row_id"], recent).fill_null(unnamed).to_numpy()
+        newest = np.argsort(ranks, kind="stable")[: listed or None]
+        ranked += zip(ranks[newest], failed.take(newest).to_pylist(), strict=True)
+        if listed:
+            ranked = sorted(ranked, key=itemgetter(0))[:listed]
+    status.failed_rows = [row for _, row in sorted(ranked, key=itemgetter(0))]
     return status

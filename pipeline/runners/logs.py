@@ -5,12 +5,16 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 from pipeline.io import storage
+
+UPLOAD_SECONDS = 10.0
+_UPLOAD_BYTES_A_SECOND = 100_000  # a store cannot append, so a long log is sent less often
 
 
 class _Log(io.TextIOWrapper):
@@ -26,22 +30,45 @@ class _Log(io.TextIOWrapper):
 
 
 @contextmanager
-def logs_to(uri: str | None) -> Iterator[None]:
-    """A local log grows as the job runs. One in a bucket is uploaded at the end."""
-    with tempfile.TemporaryDirectory(prefix="mmpipe-") as scratch:
+def logs_to(uri: str | None) -> Iterator[Callable[[str], object]]:
+    """Gives a function that writes to the log, which grows as the job runs, in a bucket too."""
+    with tempfile.TemporaryDirectory(prefix="mmpipe-") as scratch, ExitStack() as stack:
         path = Path(storage.absolute(uri)) if uri and storage.is_local(uri) else Path(scratch, "log")
         log = _Log(path.open("wb"), "utf-8", "backslashreplace", line_buffering=True)
+        if uri and not storage.is_local(uri):
+            stack.enter_context(_uploading(path, uri))
         try:
             with _ray_logging_to(log), _native_errors_to(log), redirect_stdout(log), redirect_stderr(log):
-                yield
+                yield log.write
         except Exception:
             traceback.print_exc(file=log)
             raise
         finally:
             with suppress(OSError):
                 log.close()
-                if uri and not storage.is_local(uri):
-                    storage.write_bytes(uri, path.read_bytes())
+
+
+@contextmanager
+def _uploading(path: Path, uri: str) -> Iterator[None]:
+    ended = threading.Event()
+
+    def upload() -> None:
+        sent, last = 0, False
+        while not last:
+            # The first comes early, so that a run which dies at once does not leave the last run's log.
+            last = ended.wait(max(UPLOAD_SECONDS, sent / _UPLOAD_BYTES_A_SECOND) if sent else UPLOAD_SECONDS / 10)
+            with suppress(OSError):
+                if path.stat().st_size > sent:
+                    storage.write_bytes(uri, data := path.read_bytes())
+                    sent = len(data)
+
+    thread = threading.Thread(target=upload, name="mmpipe-log", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 @contextmanager

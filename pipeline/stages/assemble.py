@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pipeline.io import storage, tables
 from pipeline.io.keys import hash_bytes
 from pipeline.stages.group import bucket_bits
+from pipeline.stages.news import News, find_news
 from pipeline.stages.output import OutputFormat
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
@@ -27,6 +28,7 @@ class Part:
     layout: str
     digest: str | None  # of the file that is there now
     held: bool = False  # only find out whether it has all its answers
+    replaces: bool = False  # a file is there now, whether or not its digest is known
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,21 @@ class Assembler:
         found = answers.take(pc.index_in(keys["key"], answers["key"].combine_chunks()))
         return found.drop_columns(["run", "time"]).append_column("shard", keys["shard"])
 
-    def publish(self, answers: pa.Table) -> list[tuple[int, Published | None]]:
+    def publish(self, answers: pa.Table) -> list[tuple[int, Published | None, News]]:
         """By shard. A shard that lacks an answer is not written, and gives None."""
-        return [(shard, self._publish(self.parts[shard], own)) for shard, own in tables.split_by(answers, "shard")]
+        return [(shard, *self._publish(self.parts[shard], own)) for shard, own in tables.split_by(answers, "shard")]
 
-    def _publish(self, part: Part, answers: pa.Table) -> Published | None:
+    def _publish(self, part: Part, answers: pa.Table) -> tuple[Published | None, News]:
         joined = self.format.join(self.state, part.indexed, answers)
         if not joined.answered.all():
-            return None
+            return None, News()
         data = tables.to_parquet(joined.table)
-        digest = hash_bytes(data)
+        digest, news = hash_bytes(data), News()
         if digest != part.digest and not part.held:
+            uri = storage.join(self.state.output, part.name)
+            news = find_news(joined.table, uri if part.replaces else None, self.format.settings["tasks"])
             self.claim.verify()
-            storage.write_bytes(storage.join(self.state.output, part.name), data)
+            storage.write_bytes(uri, data)
         rows = len(joined.table)
         failed = rows - joined.table["error"].null_count
-        return Published(part.layout, digest, failed, joined.retry, rows, len(data), part.indexed.scan_id)
+        return Published(part.layout, digest, failed, joined.retry, rows, len(data), part.indexed.scan_id), news

@@ -161,7 +161,7 @@ def test_a_run_that_fails_removes_nothing(job, finished, failure, monkeypatch):
             patch.setattr("tests.support.stand_in.StandIn.start", None)
             with pytest.raises(TypeError):
                 pipeline.run(job, set={"run.wave_shards": 1})
-    assert read_output("out") == finished and read_status("out", 0).state == "unfinished"
+    assert read_output("out") == finished and read_status("out", 0).state == "failed"
     Path("in/e.parquet").write_bytes(whole)
     assert pipeline.run(job).rows_removed == 3
     assert [row["number"] for row in read_output("out")] == [2, 4, 5, 6, 7, 9]

@@ -37,7 +37,7 @@ def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, local_ray)
         pipeline.run(job, set={"run.max_error_rate": 0.5})
 
     status = read_status(str(tmp_path / "out"), 1)
-    assert status.state == "unfinished" and 100 <= status.errors["refused"] < 1500
+    assert status.state == "failed" and 100 <= status.errors["refused"] < 1500
 
     def ours():
         actors = local_ray._private.state.actors().values()

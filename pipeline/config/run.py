@@ -15,6 +15,8 @@ class RunConfig:
     """Notice when a file that a row points at has been replaced, and answer that row again."""
     max_error_rate: float = setting(1.0, "nothing", ge=0, le=1)
     """Fail the run if more than this share of its new rows fail, and stop it early once 100 results show that."""
+    max_requests: int | None = setting(None, "nothing", ge=1)
+    """Stop once this run has answered so many requests, and leave the rest to the next run."""
     wave_shards: int | None = setting(None, "nothing", ge=1)
     """How many shards (parts of the input) the first round of work takes, by default one a CPU and at least 16."""
     partition_rows: int = setting(250_000, "nothing", ge=1)

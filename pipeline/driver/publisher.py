@@ -92,6 +92,17 @@ class Publisher:
                 storage.remove_tree(self._state.staging(planner.resolved.scan_id(entry.shard)))
         return lacking
 
+    def stop(self, summary: Summary, cap: str) -> None:
+        """Write the files that have all their answers. If that is every file, the cap has stopped nothing."""
+        planner = self._planner
+        unread = not all(
+            entry.indexed or name in planner.unreadable for name, entry in planner.manifest.entries.items()
+        )
+        retried = [name for name, entry in planner.manifest.entries.items() if not planner.is_done(entry)]
+        self.publish(self.outdated(retried))
+        if unread or self.outdated(retried):
+            summary.stopped = f"It reached {cap}; run it again to go on."
+
     def remove_rows(self, summary: Summary) -> None:
         """Write the files that lose rows, once all else has succeeded. `finish` deletes those that lose all."""
         self.new_rows.judge()

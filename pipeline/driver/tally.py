@@ -4,15 +4,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from pipeline.config.run import RunConfig
 from pipeline.driver.progress import Progress, Stage
 from pipeline.driver.summary import Summary
 from pipeline.errors import MmpipeError
+from pipeline.runners.runner import Runner
 from pipeline.stages.parcels import Parcel
 from pipeline.state.manifest import Entry
 
 ERROR_SAMPLE = 100  # results before run.max_error_rate stops a run early
 _SUMMED = (
-    *("media_encoded", "requests_generated", "engine_loads"),
+    *("media_encoded", "requests_generated", "requests_reused", "engine_loads"),
     *("prompt_tokens", "prompt_tokens_computed", "completion_tokens"),
 )
 
@@ -26,11 +28,15 @@ def too_many_failed(failed: int, total: int, unit: str, limit: float) -> str | N
     )
 
 
+class CapReached(MmpipeError):
+    """The run has spent all that it may."""
+
+
 class Tally:
     """`count` runs on the chain's thread, and all else on the driver's."""
 
-    def __init__(self, progress: Progress, max_error_rate: float) -> None:
-        self._progress, self._max_error_rate = progress, max_error_rate
+    def __init__(self, progress: Progress, config: RunConfig, runner: Runner) -> None:
+        self._progress, self._config, self._runner = progress, config, runner
         self.counts: Counter[str] = Counter()
         self.busy: dict[str, float] = {}
         self.stage = Stage("infer", 0, "requests")
@@ -60,15 +66,15 @@ class Tally:
         for warning in parcel.warnings:
             self._progress.say(warning)
         failed = max(0, self.counts["requests_failed"] - self._known_failures)
-        self.check_rate(failed, failed + self.counts["requests_generated"], "new requests")
+        total, limit = failed + self.counts["requests_generated"], self._config.max_error_rate
+        if total >= ERROR_SAMPLE and (alarm := too_many_failed(failed, total, "new requests", limit)):
+            raise MmpipeError(alarm)
+        if (cap := self._config.max_requests) and self.stage.done >= cap:
+            raise CapReached(f"run.max_requests ({cap:,})")
 
     def take_failed_shards(self) -> Iterator[tuple[str, str]]:
         while self._failed_shards:
             yield self._failed_shards.popitem()
-
-    def check_rate(self, failed: int, total: int, unit: str) -> None:
-        if total >= ERROR_SAMPLE and (alarm := too_many_failed(failed, total, unit, self._max_error_rate)):
-            raise MmpipeError(alarm)
 
     def add_to(self, summary: Summary) -> None:
         for name in _SUMMED:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pipeline.driver.planner import Planner
 from pipeline.driver.publisher import Publisher
 from pipeline.driver.summary import Plan, Summary
-from pipeline.driver.tally import Tally
+from pipeline.driver.tally import CapReached, Tally
 from pipeline.errors import MmpipeError
 from pipeline.io import storage
 from pipeline.planning.placement import Placement
@@ -43,7 +43,7 @@ class Waves:
     def __init__(self, planner: Planner, stack: ExitStack, runner: Runner) -> None:
         self._planner, self._stack, self._runner = planner, stack, runner
         self._resolved, self._state, self._progress = planner.resolved, planner.state, planner.progress
-        self._tally = Tally(self._progress, self._resolved.job.run.max_error_rate)
+        self._tally = Tally(self._progress, self._resolved.job.run, runner)
         self.busy = self._tally.busy
         self._metrics = Metrics(self._state.output, planner.manifest, self._tally.counts)
         self._joined = False
@@ -67,6 +67,10 @@ class Waves:
             if outdated := publisher.outdated():  # as when the last wave added a column
                 self._begin(outdated)
                 self._publish(unanswered=0)
+        except CapReached as cap:
+            self._runner.unload()  # the engines store their answers
+            self._mark()
+            publisher.stop(summary, str(cap))
         finally:
             self._tally.add_to(summary)
         self._runner.end_run()

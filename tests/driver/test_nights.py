@@ -127,3 +127,16 @@ def test_a_log_reaches_its_bucket_while_the_run_lasts(tmp_path, monkeypatch):
         wait_for(lambda: storage.read_bytes(f"{folder}/log") == b"first\nsecond\n", 30)
         write("last\n")
     assert storage.read_bytes(f"{folder}/log").endswith(b"last\n")
+
+
+def test_a_cap_stops_a_run_that_the_next_one_finishes(tmp_path, job, capsys):
+    job["tasks"], job["run"] = {"reply": {}}, {"max_requests": 4, "wave_shards": 1}
+    for name in "abc":
+        write_prompts(name, [f"{name} {row}" for row in range(4)])
+    assert main(["run", str(save_job(tmp_path, job))]) == 0 and "run.max_requests (4)" in capsys.readouterr().out
+    assert len(read_output("out")) == 4 and not Path("out/_SUCCESS").exists()
+    assert read_status("out", 0).state == "stopped"
+    second, third = pipeline.run(job), pipeline.run(job)
+    assert second.stopped and not third.stopped and second.requests_generated == third.requests_generated == 4
+    assert len(read_output("out")) == 12 and Path("out/_SUCCESS").exists()
+    assert history() == [("finished", 4, 0, 0), ("stopped", 4, 0, 0), ("stopped", 4, 0, 0)]

@@ -21,6 +21,7 @@ spec:
         mmpipe/job: mmpipe
     spec:
       restartPolicy: Never
+      enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 2000
@@ -50,6 +51,9 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 300
+      args:
+      - python -c 'import urllib3.util.ssl_ as tls; tls.VERIFY_X509_STRICT = 0; from ray.scripts.scripts import
+        main; main()' ${KUBERAY_GEN_AUTOSCALER_START_CMD#ray}
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -70,6 +74,7 @@ spec:
             prometheus.io/port: '8080'
         spec:
           restartPolicy: Never
+          enableServiceLinks: false
           securityContext:
             runAsNonRoot: true
             runAsUser: 2000
@@ -99,6 +104,7 @@ spec:
               requests:
                 cpu: '2'
                 memory: 8Gi
+                ephemeral-storage: 1Gi
               limits:
                 cpu: '2'
                 memory: 8Gi
@@ -119,6 +125,7 @@ spec:
               sizeLimit: 4Gi
           - name: model-cache
             emptyDir: {}
+          automountServiceAccountToken: true
     workerGroupSpecs:
     - groupName: cpu
       replicas: 0
@@ -135,6 +142,7 @@ spec:
             prometheus.io/port: '8080'
         spec:
           restartPolicy: Never
+          enableServiceLinks: false
           securityContext:
             runAsNonRoot: true
             runAsUser: 2000
@@ -162,6 +170,7 @@ spec:
               requests:
                 cpu: '8'
                 memory: 24Gi
+                ephemeral-storage: 1Gi
               limits:
                 cpu: '8'
                 memory: 24Gi
@@ -199,6 +208,7 @@ spec:
             prometheus.io/port: '8080'
         spec:
           restartPolicy: Never
+          enableServiceLinks: false
           securityContext:
             runAsNonRoot: true
             runAsUser: 2000
@@ -223,6 +233,7 @@ spec:
                 cpu: '12'
                 memory: 80Gi
                 nvidia.com/gpu: '2'
+                ephemeral-storage: 40Gi
               limits:
                 cpu: '12'
                 memory: 80Gi
@@ -265,6 +276,7 @@ spec:
             prometheus.io/port: '8080'
         spec:
           restartPolicy: Never
+          enableServiceLinks: false
           securityContext:
             runAsNonRoot: true
             runAsUser: 2000
@@ -289,6 +301,7 @@ spec:
                 cpu: '6'
                 memory: 24Gi
                 nvidia.com/gpu: '1'
+                ephemeral-storage: 10Gi
               limits:
                 cpu: '6'
                 memory: 24Gi

@@ -20,7 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--node-gpus", metavar="N", type=int, default=8, help="the most GPUs that one pod can get (8)")
     add("--deadline-hours", metavar="H", type=float, default=24, help="stop a run after this many hours (24)")
     add("--secret", metavar="NAME", help="a Secret of environment variables (mmpipe-credentials, if it exists)")
-    add("--service-account", metavar="NAME", help="the pods' account, for workload identity")
+    add("--service-account", metavar="NAME", help="an existing account for the pods, for workload identity")
+    add("--pull-secret", metavar="NAME", action="append", default=[], help="a Secret that lets pods pull the image")
+    add("--cache-gib", metavar="N", type=int, help="the disk for models in an engine's pod (20 for each GPU and model)")
     add(
         "--volume", metavar="CLAIM:PATH", action="append", default=[], help="mount a volume; one at /cache keeps models"
     )
@@ -42,6 +44,8 @@ def execute(arguments: argparse.Namespace) -> None:
         secret=arguments.secret,
         service_account=arguments.service_account,
         volumes=tuple(arguments.volume),
+        pull_secrets=tuple(arguments.pull_secret),
+        cache_gib=arguments.cache_gib,
     )
     if arguments.kustomize:
         try:

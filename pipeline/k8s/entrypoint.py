@@ -13,7 +13,7 @@ from pipeline.io import storage
 
 SKIP_IF_BUSY = "--skip-if-busy"
 
-_TEXTS = ("prompt", "system", "answer", "choices", "stop", "filter")
+_TEXTS = ("prompt", "system", "answer", "choices", "stop", "filter", "when")
 _MAX_BYTES = 120_000  # KubeRay makes one argument of it, and Linux allows 128 KiB
 _SECRET_KEY = re.compile(r"^token$|(hf|access|auth|sas|session)_token|(api|access|account)_key|secret|password")
 # Kubernetes rewrites $$ and $(NAME) in a container's arguments, and YAML refuses or folds the others.
@@ -38,7 +38,7 @@ def entrypoint(job: Job) -> str:
 def _secrets(value: Any, path: str, key: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from () if name == "schema" else _secrets(item, f"{path}.{name}", name)
+            yield from () if name == "schema" and path != "tasks" else _secrets(item, f"{path}.{name}", name)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _secrets(item, path, key)

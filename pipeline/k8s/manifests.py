@@ -10,8 +10,8 @@ from pipeline.errors import ConfigError
 from pipeline.io import storage
 from pipeline.k8s.entrypoint import SKIP_IF_BUSY, entrypoint
 from pipeline.k8s.options import Options
-from pipeline.k8s.pods import Object, cluster_spec, helper_pod
-from pipeline.k8s.sizing import gpu_groups, pinned
+from pipeline.k8s.pods import CACHE, Object, cluster_spec, helper_pod
+from pipeline.k8s.sizing import cache_gib, gpu_groups, pinned
 
 _LAST_SCRAPE_SECONDS = 30  # that a finished job's cluster stays
 _DAY = 24 * 3600
@@ -57,7 +57,9 @@ def ray_job(job: Job, options: Options) -> Object:
         "preRunningDeadlineSeconds": 3600,
         **SHUTDOWN,
         "submitterPodTemplate": helper_pod("ray-job-submitter", options),
-        "rayClusterSpec": cluster_spec(gpu_groups(job, options.node_gpus), options),
+        "rayClusterSpec": cluster_spec(
+            gpu_groups(job, options.node_gpus), options.cache_gib or cache_gib(job), options
+        ),
     }
     return _object("ray.io/v1", "RayJob", options.name, spec=spec)
 
@@ -102,6 +104,10 @@ def advice(job: Job, options: Options) -> list[str]:
     notes = []
     if job.encoder.mode == "auto":
         notes.append("encoder.mode is pinned to pool; a model of no supported family needs encoder.mode: engine.")
+    if not (options.cache_gib or CACHE in options.mounts or job.only_dedupes or job.only_embeds):
+        notes.append(f"An engine's pod asks for {cache_gib(job)} GiB of disk; larger models need --cache-gib.")
+    if account := options.service_account:
+        notes.append(f"KubeRay starts no pod until the service account {account} exists.")
     places = {"input.uri": job.input.uri, **dict(zip(("output.uri", "output.state"), job.own_folders, strict=False))}
     for setting, uri in places.items():
         path = posixpath.normpath(uri.removeprefix("file://")) + "/"

@@ -9,6 +9,7 @@ from pipeline.io.keys import hash_values
 
 # A RayCronJob's limit. It leaves room for a tick's suffix within a RayJob's 47.
 NAME_LENGTH = 36
+_ACCOUNT_LENGTH = 50
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _DESCRIPTOR = r"@(yearly|annually|monthly|weekly|daily|midnight|hourly|every (\d+[hms])+)"
@@ -34,6 +35,8 @@ class Options:
     secret: str | None = None
     service_account: str | None = None
     volumes: tuple[str, ...] = ()  # CLAIM:PATH
+    pull_secrets: tuple[str, ...] = ()
+    cache_gib: int | None = None
 
     def __post_init__(self) -> None:
         if len(self.name) > NAME_LENGTH or not re.fullmatch(f"(?=[a-z]){_LABEL}", self.name):
@@ -45,12 +48,21 @@ class Options:
             raise ConfigError("--image must be an image's name, such as registry.example.com/mmpipe:1.")
         if self.node_gpus < 1:
             raise ConfigError("--node-gpus must be 1 or more.")
+        if self.cache_gib is not None and self.cache_gib < 1:
+            raise ConfigError("--cache-gib must be 1 or more.")
         if not 1 <= self.deadline_hours * 3600 < 2**31:
             raise ConfigError("--deadline-hours must be above 0 and below 596,000.")
         names = [("--secret", self.secret), ("--service-account", self.service_account)]
-        for flag, name in (*names, *(("--volume", claim) for claim in self.mounts.values())):
+        names += [("--volume", claim) for claim in self.mounts.values()]
+        names += [("--pull-secret", secret) for secret in self.pull_secrets]
+        for flag, name in names:
             if name is not None and (len(name) > 253 or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name)):
                 raise ConfigError(f"{flag} takes an object's name: lower-case letters, digits, dashes and dots.")
+        if (account := self.service_account) and (len(account) > _ACCOUNT_LENGTH or account[0].isdigit()):
+            raise ConfigError(
+                f"--service-account must start with a letter and have at most {_ACCOUNT_LENGTH} characters: "
+                "KubeRay changes any other name, and the head would be left without an account."
+            )
         if self.schedule is not None:
             _check_schedule(self.schedule)
         if self.time_zone is not None:

@@ -16,23 +16,38 @@ CACHE = "/cache"
 _USER = 2000  # `vllm` in vLLM's image
 _GPU = "nvidia.com/gpu"
 _NO_PRIVILEGES = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_ENCODER_DISK_GIB = 10
+_CPU_DISK_GIB = 1  # tokenizers and configurations
+
+# Ray's autoscaler calls the API server from our image, so it needs the same allowance as tick.py.
+_AUTOSCALER = (
+    "python -c 'import urllib3.util.ssl_ as tls; tls.VERIFY_X509_STRICT = 0; "
+    "from ray.scripts.scripts import main; main()' ${KUBERAY_GEN_AUTOSCALER_START_CMD#ray}"
+)
 
 
-def cluster_spec(groups: Sequence[GpuGroup], options: Options) -> Object:
+def cluster_spec(groups: Sequence[GpuGroup], engine_disk: int, options: Options) -> Object:
     head_settings = {
         GPU_NODES: ",".join(f"{group.pods}x{group.gpus}" for group in groups),
         "RAY_JOB_STOP_WAIT_TIME_S": "60",
     }
+    head = _ray_pod("ray-head", options, cpus=2, gib=8, settings=head_settings)
+    head["spec"]["automountServiceAccountToken"] = True  # for the autoscaler, even if the account says otherwise
     gpus = sum(group.pods * group.gpus for group in groups)
     return {
         "rayVersion": metadata.version("ray"),
         "authOptions": {"mode": "token"},  # Ray does not start without a token, and this has KubeRay make one
         "enableInTreeAutoscaling": True,
-        "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": 300, "securityContext": _NO_PRIVILEGES},
+        "autoscalerOptions": {
+            "version": "v2",
+            "idleTimeoutSeconds": 300,
+            "args": [_AUTOSCALER],
+            "securityContext": _NO_PRIVILEGES,
+        },
         "headGroupSpec": {
             "labels": {ROLE_LABEL: "head"},
             "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
-            "template": _ray_pod("ray-head", options, cpus=2, gib=8, settings=head_settings),
+            "template": head,
         },
         "workerGroupSpecs": [
             _workers(
@@ -41,7 +56,7 @@ def cluster_spec(groups: Sequence[GpuGroup], options: Options) -> Object:
                 {"num-gpus": "0"},
                 _ray_pod("ray-worker", options, cpus=8, gib=24, settings=NODE_SETTINGS),
             ),
-            *(_gpu_workers(group, options) for group in groups),
+            *(_gpu_workers(group, engine_disk, options) for group in groups),
         ],
     }
 
@@ -59,15 +74,21 @@ def _workers(name: str, pods: int, start: dict[str, str], template: Object, role
     return group | {"rayStartParams": start, "template": template}
 
 
-def _gpu_workers(group: GpuGroup, options: Options) -> Object:
-    gib = 24 if group.role == "encoder" else 40 * group.gpus
-    template = _ray_pod("ray-worker", options, cpus=6 * group.gpus, gib=gib, gpus=group.gpus)
+def _gpu_workers(group: GpuGroup, engine_disk: int, options: Options) -> Object:
+    gib, disk = (24, _ENCODER_DISK_GIB) if group.role == "encoder" else (40 * group.gpus, engine_disk)
+    template = _ray_pod("ray-worker", options, cpus=6 * group.gpus, gib=gib, disk=disk, gpus=group.gpus)
     # With no CPUs to offer Ray, these pods are never started for indexing.
     return _workers(group.role or "gpu", group.pods, {"num-cpus": "0"}, template, group.role)
 
 
 def _ray_pod(
-    name: str, options: Options, cpus: int, gib: int, gpus: int = 0, settings: dict[str, str] | None = None
+    name: str,
+    options: Options,
+    cpus: int,
+    gib: int,
+    disk: int = _CPU_DISK_GIB,
+    gpus: int = 0,
+    settings: dict[str, str] | None = None,
 ) -> Object:
     amounts = {"cpu": str(cpus), "memory": f"{gib}Gi"} | ({_GPU: str(gpus)} if gpus else {})
     settings = {"XDG_CACHE_HOME": CACHE, "HF_HOME": f"{CACHE}/huggingface"} | (settings or {})
@@ -80,10 +101,12 @@ def _ray_pod(
     claims = list(options.mounts.values())
     for path, claim in options.mounts.items():
         volumes[path] = {"name": f"claim-{claims.index(claim)}", "persistentVolumeClaim": {"claimName": claim}}
+    # With no limit, since a pod that passes one is evicted.
+    storage = {} if CACHE in options.mounts else {"ephemeral-storage": f"{disk}Gi"}
     container = {
         "env": [{"name": variable, "value": value} for variable, value in settings.items()],
         "envFrom": [{"secretRef": {"name": options.secret or DEFAULT_SECRET, "optional": options.secret is None}}],
-        "resources": {"requests": amounts, "limits": amounts},
+        "resources": {"requests": amounts | storage, "limits": amounts},
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
     }
     pod = _pod(name, options, container)
@@ -98,10 +121,13 @@ def _ray_pod(
 
 
 def _pod(name: str, options: Options, container: Object) -> Object:
+    secrets = [{"name": secret} for secret in dict.fromkeys(options.pull_secrets)]
     return {
         "metadata": {"labels": {"mmpipe/job": options.name}},
         "spec": {
             "restartPolicy": "Never",
+            "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT to a URL, which stops vLLM
+            **({"imagePullSecrets": secrets} if secrets else {}),
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": _USER,

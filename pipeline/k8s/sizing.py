@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from pipeline.config.job import Job
-from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.planning.placement import Cluster, place
-from pipeline.tasks.kinds import prompted
+
+_CACHE_GIB = 20  # for each GPU of an engine, since a model's size cannot be known without fetching it
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,8 @@ class GpuGroup:
 
 def pinned(job: Job) -> Job:
     """`auto` looks at the cluster's GPUs, and a cluster at zero shows none."""
-    wanted = [task.hidden_states for task in prompted(job).values()]
-    layers = frozenset(layer for states in wanted if states for layer in states.layers)
-    chosen = "transformers" if why_no_hidden_states(layers, not all(wanted)) else "vllm"
+    # vLLM gives the last layer's hidden states only, and only the run can tell which layer that is.
+    chosen = "auto" if any(task.hidden_states for task in job.tasks.values()) else "vllm"
     backend = chosen if job.engine.backend == "auto" else job.engine.backend
     mode = "pool" if job.encoder.mode == "auto" else job.encoder.mode
     engine = replace(job.engine, backend=backend, replicas=job.engine.replicas or 1)
@@ -47,6 +46,13 @@ def gpu_groups(job: Job, node_gpus: int) -> list[GpuGroup]:
     # Refuses now what the run would refuse on this cluster.
     place(job, Cluster(1, sum(group.pods * group.gpus for group in groups), size, True, "gpu"), has_tower=True)
     return groups
+
+
+def cache_gib(job: Job) -> int:
+    """Every pod of an engine downloads the whole of each model that the job uses."""
+    tasks = job.tasks.values()
+    models = [task.model or job.model for task in tasks] + [task.cascade.model for task in tasks if task.cascade]
+    return _CACHE_GIB * job.engine.gpus * len({(model.name, model.revision) for model in models if model})
 
 
 def _most(replicas: int | tuple[int, int] | None) -> int:

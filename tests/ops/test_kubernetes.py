@@ -6,16 +6,19 @@ import json
 import os
 import re
 import shutil
+import ssl
+import sys
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
 from pipeline.k8s.tick import RayJobs, tick
-from tests.ops.api_server import api_server
-from tests.ops.support import NIGHTLY, ROOT, SHIPPED, by_kind, groups_of, job_spec, output_of, program, rendered
+from tests.ops.api_server import api_server, write_certificates
+from tests.ops.support import NIGHTLY, ROOT, SHIPPED, by_kind, groups_of, job_spec, output_of, program, rendered, run
 from tests.support.jobs import wait_for
 
 pytestmark = pytest.mark.kubernetes
@@ -34,6 +37,7 @@ def launches():
     found = [built(ROOT / "k8s/overlays" / overlay) for overlay in OVERLAYS]
     every_flag = [ROOT / "conf/smolvlm.yaml", "--name", "x" * 36, "--secret", "y", "--service-account", "n"]
     every_flag += ["--volume", "disk:/cache", "--volume", "disk:/data", "--deadline-hours", "0.5"]
+    every_flag += ["--pull-secret", "first", "--pull-secret", "second", "--cache-gib", "5"]
     for flags in OVERLAYS.values():
         found += [rendered(*job, *flags) for job in (every_flag, *([path] for path in (ROOT / "conf").glob("*.yaml")))]
     return found
@@ -43,6 +47,8 @@ def launches():
 def server(tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("kubernetes")) as started:
         started.must("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
+        account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "n"}}
+        started.must("create", "-f", "-", objects=[account | {"automountServiceAccountToken": False}])
         yield started
 
 
@@ -117,33 +123,70 @@ def test_kuberays_definitions_take_every_manifest(request, launches):
     objects = [found for launch in launches for found in launch.values()]
     assert server.must(*DRY_RUN, objects=objects).count("created") == len(objects)
 
-    misspelt, against_a_rule = (copy.deepcopy(launches[1]) for _ in range(2))
+    # Only a CEL rule refuses the last two, one in each definition.
+    misspelt, against_a_rule, unmanaged = (copy.deepcopy(launches[number]) for number in (1, 1, 0))
+    job_spec(unmanaged)["managedBy"] = "example.com/nobody"
     groups_of(job_spec(misspelt))["cpu"]["template"]["spec"]["volume"] = []
     job_spec(against_a_rule)["deletionStrategy"]["deletionRules"][0]["condition"]["jobDeploymentStatus"] = "Failed"
     assert "unknown field" in server.kubectl(*DRY_RUN, objects=misspelt.values()).stderr
     assert "cannot be used together" in server.kubectl(*DRY_RUN, objects=against_a_rule.values()).stderr
+    assert "managedBy field value must be" in server.kubectl(*DRY_RUN, objects=unmanaged.values()).stderr
+
+
+def pods_of(objects):
+    spec = job_spec(objects)
+    found = [spec["submitterPodTemplate"], *(group["template"] for group in groups_of(spec).values())]
+    if "CronJob" in objects:
+        found.append(objects["CronJob"]["spec"]["jobTemplate"]["spec"]["template"])
+    return [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"] | {"name": "pod"}, "spec": pod["spec"]}
+        for pod in found
+    ]
+
+
+def with_accounts(server, launches):
+    """A pod is admitted only if its account exists."""
+    accounts = [objects["ServiceAccount"] for objects in launches if "ServiceAccount" in objects]
+    server.must("apply", "-f", "-", objects=accounts)
+    return launches
 
 
 def test_every_pod_is_valid_and_passes_the_restricted_policy(server, launches):
-    templates = {}
-    for objects in launches:
-        spec = job_spec(objects)
-        found = [spec["submitterPodTemplate"], *(group["template"] for group in groups_of(spec).values())]
-        if "CronJob" in objects:
-            found.append(objects["CronJob"]["spec"]["jobTemplate"]["spec"]["template"])
-        templates |= {json.dumps(template): template for template in found}
-    pods = [
-        {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": template["metadata"] | {"name": "pod"},
-            "spec": template["spec"],
-        }
-        for template in templates.values()
-    ]
+    pods = [*{json.dumps(pod): pod for objects in with_accounts(server, launches) for pod in pods_of(objects)}.values()]
     assert server.must(*DRY_RUN, objects=pods).count("created") == len(pods)
     as_root = pods[0] | {"spec": pods[0]["spec"] | {"securityContext": {}}}
     assert "violates PodSecurity" in server.kubectl(*DRY_RUN, objects=[as_root]).stderr
+
+
+def test_admitted_pods_can_pull_and_those_that_call_the_server_get_a_token(server):
+    flags = ["--service-account", "n", "--pull-secret", "first", "--pull-secret", "second", *OVERLAYS["cronjob"]]
+    [objects] = with_accounts(server, [rendered(*SHIPPED, *flags)])
+    has_token = {}
+    for pod in pods_of(objects):
+        admitted = json.loads(server.must(*DRY_RUN, "-o", "json", objects=[pod]))["spec"]
+        assert admitted["imagePullSecrets"] == [{"name": "first"}, {"name": "second"}]
+        assert admitted["enableServiceLinks"] is False
+        [container] = admitted["containers"]
+        has_token[container["name"]] = "/var/run/secrets/kubernetes.io/serviceaccount" in json.dumps(container)
+    assert has_token["ray-head"] and has_token["tick"] and not has_token["ray-worker"]
+
+
+def test_the_autoscaler_trusts_an_older_clusters_certificate(server, tmp_path):
+    """Ray's command, with its loop replaced by one call, and urllib3 as it is from Python 3.13 on."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, types, requests, urllib3\n"
+        "urllib3.util.ssl_.sys = types.SimpleNamespace(version_info=(3, 14), implementation=sys.implementation)\n"
+        "def call(name, namespace, *_, **__):\n"
+        f"    reply = requests.get('https://127.0.0.1:{server.port}/readyz', verify='{server.certificate}')\n"
+        "    print(name, namespace, reply.text)\n"
+        "sys.modules['ray.autoscaler._private.kuberay.run_autoscaler'] = types.SimpleNamespace(run_kuberay_autoscaler=call)"
+    )
+    kuberays = "ray kuberay-autoscaler --cluster-name a --cluster-namespace b"
+    environ = {"KUBERAY_GEN_AUTOSCALER_START_CMD": kuberays, "PYTHONPATH": str(tmp_path), "HOME": str(tmp_path)}
+    environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"
+    ours = job_spec(rendered(*SHIPPED))["rayClusterSpec"]["autoscalerOptions"]["args"]
+    assert "CERTIFICATE_VERIFY_FAILED" in run("bash", "-c", "--", kuberays, env=environ).stderr
+    assert output_of("bash", "-c", "--", *ours, env=environ) == "a b ok\n"
 
 
 def test_a_plain_cronjobs_pod_starts_one_ray_job_and_ends_as_it_does(server, tmp_path, monkeypatch):
@@ -157,7 +200,7 @@ def test_a_plain_cronjobs_pod_starts_one_ray_job_and_ends_as_it_does(server, tmp
     header = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
     define(server, [header | {"metadata": {"name": "rayjobs.ray.io"}, "spec": definition}])
     objects = built(ROOT / "k8s/overlays/cronjob")
-    server.must("create", "-f", "-", objects=objects.values())
+    server.must("apply", "-f", "-", objects=objects.values())
     pod = objects["CronJob"]["spec"]["jobTemplate"]["spec"]["template"]["spec"]
     template = pod["containers"][0]["command"][-1]
 
@@ -166,6 +209,7 @@ def test_a_plain_cronjobs_pod_starts_one_ray_job_and_ends_as_it_does(server, tmp
     (tmp_path / "ca.crt").write_bytes(Path(server.certificate).read_bytes())
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.port))
+    monkeypatch.setattr(ssl, "create_default_context", partial(strict_context, ssl.create_default_context))
     jobs = RayJobs(tmp_path, pause=0.05)
 
     def report(name, deployment, job):
@@ -190,3 +234,14 @@ def test_a_plain_cronjobs_pod_starts_one_ray_job_and_ends_as_it_does(server, tmp
     assert len(server.must("get", "rayjobs", "-o", "name").split()) == 3
     with pytest.raises(urllib.error.HTTPError, match="404"):
         tick(jobs, "absent", "job", "cccccccc-3")
+
+    write_certificates(tmp_path)  # another cluster's
+    with pytest.raises(urllib.error.URLError, match="CERTIFICATE_VERIFY_FAILED"):
+        RayJobs(tmp_path, pause=0).get(template)
+
+
+def strict_context(create, **options):
+    """As Python makes it from 3.13 on."""
+    context = create(**options)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    return context

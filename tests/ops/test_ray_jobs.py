@@ -112,6 +112,13 @@ def test_a_job_is_refused_until_the_workers_have_what_it_needs(cluster, checkout
         status, log = submit("--runtime-env", "jobs/runtime_env.yaml", "--", "mmpipe", "plan", path)
         assert status == 0 and "Engine: vllm" in log and "300 to generate" in log, log
 
+        # A worker that joins later installs for itself, under the limit that tasks inherit.
+        limit = "ray.get(ray.remote(lambda: ray.get_runtime_context().runtime_env['config']).remote())"
+        status, log = submit(
+            "--runtime-env", "jobs/runtime_env.yaml", "--", "python", "-c", f"import ray; print({limit})"
+        )
+        assert status == 0 and "'setup_timeout_seconds': 3600" in log, log
+
         # This path is another folder on each node.
         status, log = submit("--", "python", "jobs/run.py", path, "--output", "/proc/self/cwd/out")
         assert status == 1 and "does not share" in log and "index:" not in log, log

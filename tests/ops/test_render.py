@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import sys
 
@@ -110,6 +111,8 @@ def test_text_survives_yaml_kubernetes_and_the_shell(text):
         "output.state=az://box/state?sig=hunter2",
         "input.allow_paths=['https://example.com/a?X-Amz-Signature=hunter2']",
         "tasks.caption.lora=https://hunter2@example.com/lora",
+        "tasks.caption.model.name=s3://key:hunter2@bucket/model",
+        "tasks.schema.model.name=s3://key:hunter2@bucket/model",
         "engine.args.hf-token=hunter2",
         "engine.args.model_loader_extra_config.aws_secret_access_key=hunter2",
     ],
@@ -125,6 +128,7 @@ def test_credentials_come_from_a_secret_or_an_account_alone(monkeypatch):
     for name in ("AWS_SECRET_ACCESS_KEY", "HF_TOKEN"):
         monkeypatch.setenv(name, "hunter2")
     harmless = ["--input", "s3://b/2024-0?/day=1/*.parquet", "--prompt", "Is it https://example.com/?a=b"]
+    harmless += ["--set", "tasks.generated_text.when=url != 'https://example.com/?a=b'"]
     objects = rendered(SMALL, "--secret", "keys", "--service-account", "labeller", *harmless)
     assert "hunter2" not in json.dumps(objects)
     for group in groups_of(job_spec(objects)).values():
@@ -141,6 +145,51 @@ def test_local_paths_need_a_volume(capsys):
     assert mounted.pop("/dev/shm")["emptyDir"]["medium"] == "Memory"
     claims = {path: volume["persistentVolumeClaim"]["claimName"] for path, volume in mounted.items()}
     assert claims == {"/cache": "models", "/data": "disk"}
+
+
+def test_a_tasks_own_models_reach_the_run_and_get_disk():
+    small = {"name": "a/small", "revision": "1.10", "chat_template_kwargs": {"price": "$5"}}
+    tasks = {
+        "plain": {"prompt": "What?"},
+        "own": {"prompt": "Why?", "model": {"name": "a/large"}, "retry": [{"max_tokens": 9}]},
+        "smaller": {"prompt": "How?", "model": {"name": "a/large", "max_pixels": 4096}},
+        "choice": {"prompt": "Is it?", "choices": ["yes", "no"], "cascade": {"model": small}},
+    }
+    job = load_job(JOB | {"tasks": tasks})
+    [manifest] = render(job, Options("a", IMAGE))
+    assert job_in(shlex.split(manifest["spec"]["entrypoint"])) == pinned(job)
+    assert disks_of(manifest["spec"])["gpu"] == "60Gi"
+
+    small["name"] = "s3://key:hunter2@bucket/model"
+    with pytest.raises(ConfigError, match=r"tasks\.choice\.cascade\.model\.name holds a credential"):
+        render(load_job(JOB | {"tasks": tasks}), Options("a", IMAGE))
+
+
+def disks_of(spec):
+    resources = {name: container_of(group)["resources"] for name, group in groups_of(spec).items()}
+    assert not any("ephemeral-storage" in amounts["limits"] for amounts in resources.values())
+    return {name: amounts["requests"].get("ephemeral-storage") for name, amounts in resources.items()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "disks", "advised"),
+    [
+        ([], ["1Gi", "1Gi", "40Gi", "10Gi"], True),
+        (["--cache-gib", "75"], ["1Gi", "1Gi", "75Gi", "10Gi"], False),
+        (["--volume", "models:/cache"], [None] * 4, False),
+    ],
+)
+def test_pods_ask_for_disk_unless_a_volume_holds_the_models(capsys, flags, disks, advised):
+    assert list(disks_of(job_spec(rendered(ROOT / "conf/qwen3_5.yaml", *flags))).values()) == disks
+    assert ("40 GiB of disk" in capsys.readouterr().err) == advised
+
+
+@pytest.mark.parametrize("layers", [[-1], [30], [0, -1]])
+def test_the_run_chooses_the_engine_for_hidden_states(layers):
+    """Layer 30 may be the model's last, which vLLM gives."""
+    job = load_job(JOB | {"tasks": {"states": {"prompt": "What?", "hidden_states": {"layers": layers}}}})
+    [manifest] = render(job, Options("a", IMAGE))
+    assert job_in(shlex.split(manifest["spec"]["entrypoint"])).engine.backend == "auto"
 
 
 @given(st.text())
@@ -171,6 +220,10 @@ def test_long_names_stay_apart():
         (["--kustomize", "unwritten"], "needs --schedule"),
         (["--volume", "disk"], "CLAIM:/PATH"),
         (["--secret", "A=b"], "--secret"),
+        (["--pull-secret", "A=b"], "--pull-secret"),
+        (["--service-account", "x" * 51], "at most 50"),
+        (["--service-account", "1st"], "start with a letter"),
+        (["--cache-gib", "0"], "--cache-gib"),
         (["--node-gpus", "0"], "--node-gpus"),
         (["--deadline-hours", "nan"], "--deadline-hours"),
         (["--set", "output="], "no output"),
@@ -218,6 +271,14 @@ def test_rendering_imports_nothing_heavy():
         "print(sorted({'ray', 'torch', 'vllm', 'transformers'} & set(sys.modules)))"
     )
     assert output_of(sys.executable, "-c", script, SMALL).endswith("\n[]\n")
+
+
+@pytest.mark.parametrize("version", ["2.9.3", "3.0.0.dev0"])
+def test_the_submitted_script_refuses_a_cluster_with_another_ray(monkeypatch, capsys, version):
+    monkeypatch.setattr("importlib.metadata.version", {"ray": version}.get)
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(ROOT / "jobs/run.py"), run_name="__main__")
+    assert f"has Ray {version}, and mmpipe needs ray" in capsys.readouterr().err
 
 
 def test_the_dockerfile_passes_its_linter():

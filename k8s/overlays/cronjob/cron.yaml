@@ -50,6 +50,7 @@ spec:
             mmpipe/job: mmpipe
         spec:
           restartPolicy: Never
+          enableServiceLinks: false
           securityContext:
             runAsNonRoot: true
             runAsUser: 2000

@@ -7,7 +7,7 @@ spec:
   entrypoint: >-
     mmpipe run --set 'input={"uri": "s3://my-bucket/photos/*.parquet"}' --set 'output={"uri": "s3://my-bucket/labels/qwen3_5/"}'
     --set 'model={"name": "Qwen/Qwen3.5-35B-A3B", "max_pixels": 1048576, "chat_template_kwargs": {"enable_thinking":
-    false}}' --set 'encoder={"mode": "pool", "replicas": 2}' --set 'engine={"backend": "vllm", "replicas": 3, "tensor_parallel":
+    false}}' --set 'encoder={"replicas": 2}' --set 'engine={"backend": "vllm", "replicas": 3, "tensor_parallel":
     2}' --set 'tasks={"caption": {"prompt": "Describe the photo in one sentence.", "max_tokens": 64}, "indoors":
     {"prompt": "Was this photo taken indoors? Answer yes or no.", "choices": ["yes", "no"]}}'
   backoffLimit: 2

@@ -102,8 +102,6 @@ def launcher(options: Options) -> list[Object]:
 def advice(job: Job, options: Options) -> list[str]:
     """What the manifest assumes and cannot check."""
     notes = []
-    if job.encoder.mode == "auto":
-        notes.append("encoder.mode is pinned to pool; a model of no supported family needs encoder.mode: engine.")
     if not (options.cache_gib or CACHE in options.mounts or job.only_dedupes or job.only_embeds):
         notes.append(f"An engine's pod asks for {cache_gib(job)} GiB of disk; larger models need --cache-gib.")
     if account := options.service_account:

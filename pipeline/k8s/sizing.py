@@ -16,13 +16,11 @@ class GpuGroup:
 
 
 def pinned(job: Job) -> Job:
-    """`auto` looks at the cluster's GPUs, and a cluster at zero shows none."""
+    """The encoder mode stays open: each of the job's models has its own, and the pods serve both."""
     # vLLM gives the last layer's hidden states only, and only the run can tell which layer that is.
     chosen = "auto" if any(task.hidden_states for task in job.tasks.values()) else "vllm"
     backend = chosen if job.engine.backend == "auto" else job.engine.backend
-    mode = "pool" if job.encoder.mode == "auto" else job.encoder.mode
-    engine = replace(job.engine, backend=backend, replicas=job.engine.replicas or 1)
-    return replace(job, engine=engine, encoder=replace(job.encoder, mode=mode))
+    return replace(job, engine=replace(job.engine, backend=backend, replicas=job.engine.replicas or 1))
 
 
 def gpu_groups(job: Job, node_gpus: int) -> list[GpuGroup]:

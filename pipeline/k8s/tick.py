@@ -27,7 +27,7 @@ class RayJobs:
         self._url = f"https://{server}/apis/ray.io/v1/namespaces/{namespace}/rayjobs"
         self._account, self.pause = account, pause
         trust = ssl.create_default_context(cafile=account / "ca.crt")
-        # Since 3.13 Python wants extensions that many clusters' certificates lack. Signature and name are still checked.
+        # Python 3.13 wants extensions that many clusters' certificates lack. Signature and name are still checked.
         trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)

@@ -179,7 +179,8 @@ def test_the_autoscaler_trusts_an_older_clusters_certificate(server, tmp_path):
         "def call(name, namespace, *_, **__):\n"
         f"    reply = requests.get('https://127.0.0.1:{server.port}/readyz', verify='{server.certificate}')\n"
         "    print(name, namespace, reply.text)\n"
-        "sys.modules['ray.autoscaler._private.kuberay.run_autoscaler'] = types.SimpleNamespace(run_kuberay_autoscaler=call)"
+        "loop = types.SimpleNamespace(run_kuberay_autoscaler=call)\n"
+        "sys.modules['ray.autoscaler._private.kuberay.run_autoscaler'] = loop"
     )
     kuberays = "ray kuberay-autoscaler --cluster-name a --cluster-namespace b"
     environ = {"KUBERAY_GEN_AUTOSCALER_START_CMD": kuberays, "PYTHONPATH": str(tmp_path), "HOME": str(tmp_path)}

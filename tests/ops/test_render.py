@@ -73,12 +73,14 @@ def test_the_job_fills_the_pods_that_it_is_given(monkeypatch, conf, flags, pods)
     monkeypatch.setenv(GPU_NODES, variables_of(groups["head"])[GPU_NODES])
     assert declared_groups() == [(size, most) for most, size in pods.values()]
     job = job_in(shlex.split(spec["entrypoint"]))
-    assert job.engine.backend == "vllm" and job.encoder.mode != "auto"
+    assert job.engine.backend == "vllm"
     total, largest = sum(most * size for most, size in pods.values()), max(gpus.values())
-    placed = place(job, Cluster(0, total, largest, True, "gpu"), has_tower=True)
     most, size = pods.get("engine") or pods["gpu"]
-    assert placed.engines.most * job.engine.gpus == most * size
-    assert placed.spans_nodes == (job.engine.gpus > size)
+    for has_tower in (True,) if job.encoder.mode == "pool" else (True, False):  # a job may have models of both sorts
+        placed = place(job, Cluster(0, total, largest, True, "gpu"), has_tower)
+        assert placed.engines.most * job.engine.gpus == most * size
+        assert placed.spans_nodes == (job.engine.gpus > size)
+        assert bool(placed.encoders) == (has_tower and set(pods) != {"engine"})
 
 
 @pytest.mark.parametrize("text", ["8", "0x2", "2x", "2x8;1x1"])

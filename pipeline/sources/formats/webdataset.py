@@ -73,6 +73,13 @@ class TarReader(Reader):
     def find_evidence(self) -> dict[str, str]:
         return {}
 
+    def whole_sample(self, row: int) -> tuple[str, dict[str, bytes]]:
+        """A row's key and all its members by suffix, whether or not a job reads them."""
+        file, samples, _ = self._index
+        if row >= len(samples) or samples[row].cut:
+            raise Damage("the tar has lost this sample")
+        return printable(samples[row].key), {end: _read_at(file, *span) for end, span in samples[row].members.items()}
+
     def _seek_samples(self, file: BinaryIO, places: Sequence[int]) -> Iterator[Record]:
         # Media is read after this file would have been closed, and perhaps by other threads.
         for place in places:

@@ -126,6 +126,10 @@ class Prompt:
         token_ids = self.token_ids[:length]
         return Prompt(token_ids, self.media[: token_ids.count(SLOT)], self.adapter)
 
+    def then(self, token_ids: tuple[int, ...]) -> Prompt:
+        """With these tokens after it."""
+        return Prompt(self.token_ids + token_ids, self.media, self.adapter)
+
 
 @dataclass(frozen=True)
 class Sampling:

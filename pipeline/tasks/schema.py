@@ -53,7 +53,7 @@ class SchemaTask(ConstrainedTask):
         sampling = sampling_of(request)
         if self.thinks_first:
             prompt, sampling = await self.think(answer, engine, prompt, sampling)
-        prompt = replace(prompt, token_ids=prompt.token_ids + self.lead)
+        prompt = prompt.then(self.lead)
         sampling = replace(sampling, schema=self.schema, max_tokens=max(1, sampling.max_tokens - len(self.lead)))
         watched = tuple(self.endings) if self.config.confidence else None
         completion = await generate(answer, engine, prompt, replace(sampling, watched=watched))

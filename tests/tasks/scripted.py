@@ -1,4 +1,9 @@
-"""An engine that writes `engine.args.script` token by token, from wherever the prompt has got to in it."""
+"""An engine that writes `engine.args.script` token by token, from wherever the prompt has got to in it.
+
+It is sure of each token, but gives a half to those of the script's start, `engine.args.doubted`.
+"""
+
+import math
 
 from pipeline.engines.requests import CompletionBuilder
 from pipeline.records import SLOT
@@ -16,8 +21,10 @@ class Scripted(StandIn):
             if list(prompt.token_ids[len(prompt.token_ids) - count :]) == script[:count]
         )
         answer = CompletionBuilder(self.family, sampling)
-        for token in script[said:][: sampling.max_tokens]:
-            answer.add(token)
+        doubted = len(self.family.tokenizer.encode(self.args.get("doubted", "")))
+        for at, token in enumerate(script[said:][: sampling.max_tokens], said):
+            others = dict.fromkeys(sampling.watched or (), -math.inf)
+            answer.add(token, others | {token: math.log(0.5 if at < doubted else 1)})
         return answer.finish(prompt.token_ids)
 
     async def score(self, prompt, candidates):

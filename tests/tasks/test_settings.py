@@ -28,6 +28,7 @@ def holding(field):
         ({"n": 2}, "temperature above 0"),
         ({"temperature": 2.5}, "from 0 to 2"),
         ({"n": 2, "temperature": 1, "choices": ["a", "b"]}, "n must be 1"),
+        ({"confidence": True, "choices": ["a", "b"]}, "takes no confidence"),
         ({"embedding": True}, "takes no prompt"),
         ({"thinking": True}, "has no such switch"),
         ({"hidden_states": {"layers": [99]}}, "layers must be from"),

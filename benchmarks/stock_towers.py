@@ -9,6 +9,9 @@ from torch import nn
 
 from pipeline.records import Prepared
 
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
 
 class Stock(nn.Module):
     """`config` is a checkpoint's config.json. `forward(*inputs(items))` returns [rows, hidden]."""
@@ -19,7 +22,7 @@ class Stock(nn.Module):
     def __init__(self, config: dict) -> None:
         super().__init__()
         self.config = config
-        self.hidden_size = config["text_config"]["hidden_size"]
+        self.hidden_size = config.get("text_config", config)["hidden_size"]
 
     def stored(self) -> dict[str, tuple[list[torch.Tensor], torch.Size]]:
         """For each weight of a checkpoint: the views of this module that it holds in turn, and its shape."""
@@ -100,16 +103,7 @@ class Llama4(Tiled):
         return self.multi_modal_projector(self.vision_model(pixels).last_hidden_state).flatten(0, 1)
 
 
-class Qwen35(Stock):
-    renames = (("^", "model."),)
-
-    def __init__(self, config: dict) -> None:
-        from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
-
-        super().__init__(config)
-        vision = stock.Qwen3_5VisionConfig(**config["vision_config"], attn_implementation="sdpa")
-        self.visual = stock.Qwen3_5VisionModel(vision)
-
+class Qwen(Stock):
     def inputs(self, items: list[Prepared]) -> tuple:
         side, patches = self.visual.patch_size, []
         for item in items:
@@ -120,7 +114,42 @@ class Qwen35(Stock):
         return torch.cat(patches), torch.tensor([item.grid for item in items], device=patches[0].device)
 
     def forward(self, patches: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
-        return self.visual(patches, grids).pooler_output
+        output = self.visual(patches, grids)
+        taps = output.get("deepstack_features")
+        return torch.cat([output.pooler_output, *taps], dim=1) if taps else output.pooler_output
+
+
+class Qwen35(Qwen):
+    renames = (("^", "model."),)
+
+    def __init__(self, config: dict) -> None:
+        from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+        super().__init__(config)
+        vision = stock.Qwen3_5VisionConfig(**config["vision_config"], attn_implementation="sdpa")
+        self.visual = stock.Qwen3_5VisionModel(vision)
+
+
+class Qwen3VL(Qwen):
+    renames = (("^", "model."),)
+
+    def __init__(self, config: dict) -> None:
+        from transformers.models.qwen3_vl import modeling_qwen3_vl as stock
+
+        super().__init__(config)
+        vision = stock.Qwen3VLVisionConfig(**config["vision_config"], attn_implementation="sdpa")
+        self.visual = stock.Qwen3VLVisionModel(vision)
+
+
+class Qwen25VL(Qwen):
+    mean, std = CLIP_MEAN, CLIP_STD
+
+    def __init__(self, config: dict) -> None:
+        from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as stock
+
+        super().__init__(config)
+        vision = stock.Qwen2_5_VLVisionConfig(**config["vision_config"], attn_implementation="sdpa")
+        self.visual = stock.Qwen2_5_VisionTransformerPretrainedModel(vision)
 
 
 class KimiVL(Stock):
@@ -181,8 +210,7 @@ class Inkling(Stock):
         (r"^audio\.norm", "audio.final_norm"),
         ("^", "model."),
     )
-    mean = (0.48145466, 0.4578275, 0.40821073)
-    std = (0.26862954, 0.26130258, 0.27577711)
+    mean, std = CLIP_MEAN, CLIP_STD
 
     def __init__(self, config: dict) -> None:
         from transformers.models.inkling import modeling_inkling as stock
@@ -209,4 +237,12 @@ class Inkling(Stock):
         return tower(media).last_hidden_state.view(-1, self.hidden_size)
 
 
-STOCK = {"smolvlm": SmolVLM, "qwen3_5": Qwen35, "llama4": Llama4, "kimi_vl": KimiVL, "inkling": Inkling}
+STOCK = {
+    "smolvlm": SmolVLM,
+    "qwen3_5": Qwen35,
+    "qwen3_vl": Qwen3VL,
+    "qwen2_5_vl": Qwen25VL,
+    "llama4": Llama4,
+    "kimi_vl": KimiVL,
+    "inkling": Inkling,
+}

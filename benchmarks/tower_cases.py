@@ -49,7 +49,7 @@ class Case:
             rows = (tile // patch // self.config.get("scale_factor", 2)) ** 2
             return Prepared("image", pixels(1, tile, tile), (1, 1), rows)
         rows, columns = 2 * round(height / patch / 2), 2 * round(width / patch / 2)
-        grid = (1, rows, columns) if self.family == "qwen3_5" else (rows, columns)
+        grid = (1, rows, columns) if self.family.startswith("qwen") else (rows, columns)
         return Prepared("image", pixels(rows * patch, columns * patch), grid, rows * columns // 4)
 
 
@@ -78,9 +78,9 @@ def vit(layers: int, width: int, heads: int, mlp: int, patch: int, **more: objec
     return {"num_hidden_layers": layers, "num_attention_heads": heads, **sizes, **more}
 
 
-def qwen(hidden: int, layers: int, width: int, heads: int, mlp: int) -> dict:
+def qwen(hidden: int, layers: int, width: int, heads: int, mlp: int, **more: object) -> dict:
     sizes = {"hidden_size": width, "intermediate_size": mlp, "patch_size": 16, "out_hidden_size": hidden}
-    return config(hidden, {"depth": layers, "num_heads": heads, **sizes})
+    return config(hidden, {"depth": layers, "num_heads": heads, **sizes, **more})
 
 
 def inkling(hidden: int, patch: int = 40, layers: int = 4) -> dict:
@@ -91,6 +91,9 @@ def inkling(hidden: int, patch: int = 40, layers: int = 4) -> dict:
 CASES = {
     "qwen3_5-small": Case("qwen3_5", qwen(1024, 12, 768, 12, 3072), 0.48),
     "qwen3_5-large": Case("qwen3_5", qwen(4096, 27, 1152, 16, 4304), 0.60),
+    "qwen3_vl-4b": Case("qwen3_vl", qwen(2560, 24, 1024, 16, 4096, deepstack_visual_indexes=[5, 11, 17]), 0.65),
+    "qwen3_vl-8b": Case("qwen3_vl", qwen(4096, 27, 1152, 16, 4304, deepstack_visual_indexes=[8, 16, 24]), 0.65),
+    "qwen2_5_vl": Case("qwen2_5_vl", qwen(3584, 32, 1280, 16, 3420, patch_size=14), 0.65),
     "kimi_vl": Case("kimi_vl", config(2048, vit(27, 1152, 16, 4304, 14)), 0.60),
     "smolvlm": Case("smolvlm", config(576, vit(12, 768, 12, 3072, 16, image_size=512), scale_factor=4), 0.60),
     "llama4": Case("llama4", config(5120, vit(34, 1408, 16, 5632, 14, image_size=336, vision_output_dim=4096)), 0.72),

@@ -95,8 +95,13 @@ class Trial:
 
     def work(self) -> int:
         """Floating-point operations in the blocks' matmuls and attention, and nothing else."""
-        shape, lengths = self.tower.transformer.shape, map(self.tower.tokens, self.items)
-        return sum(shape.layers * n * shape.width * (8 * shape.width + 4 * shape.mlp + 4 * n) for n in lengths)
+        shape, lengths = self.tower.transformer.shape, list(map(self.tower.tokens, self.items))
+        sequences = [lengths] * shape.layers
+        if self.case.family == "qwen2_5_vl":
+            windows = self.tower.by_window(self.items)[1].lengths
+            sequences = [lengths if block in self.tower.whole_blocks else windows for block in range(shape.layers)]
+        matmuls = 8 * shape.width + (6 if shape.gated else 4) * shape.mlp
+        return sum(n * shape.width * (matmuls + 4 * n) for block in sequences for n in block)
 
     def measure_runner(self) -> None:
         runner = TowerRunner(self.family, "gpu", "bfloat16")

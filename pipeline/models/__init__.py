@@ -16,6 +16,8 @@ ENTRY_POINT_GROUP = "mmpipe.families"
 FAMILIES = {
     "pipeline.models.smolvlm.family:SmolVLM": ("idefics3", "smolvlm"),
     "pipeline.models.qwen3_5.family:Qwen35": ("qwen3_5", "qwen3_5_moe"),
+    "pipeline.models.qwen3_vl.family:Qwen3VL": ("qwen3_vl", "qwen3_vl_moe"),
+    "pipeline.models.qwen2_5_vl.family:Qwen25VL": ("qwen2_5_vl",),
     "pipeline.models.llama4.family:Llama4": ("llama4",),
     "pipeline.models.kimi_vl.family:KimiVL": ("kimi_vl",),
     "pipeline.models.inkling.family:Inkling": ("inkling_mm_model", "inkling_model", "inkling_text"),

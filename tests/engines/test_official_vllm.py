@@ -3,6 +3,7 @@
 import ast
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from pipeline.checks.local_answers import make_prompts
 from pipeline.engines.requests import lay_out
 from pipeline.engines.vllm import lora, settings
-from pipeline.models.qwen3_5.language import Language
+from pipeline.models.qwen.language import Language
 from tests.engines.support import case, clip, photo, spec_for, tiny_family
 from tests.support.checkpoints import write_adapter
 
@@ -27,6 +28,9 @@ MODELS = {
     "smolvlm": ("smolvlm", {"model_type": "smolvlm"}),
     "qwen3_5": ("qwen3_5", {}),
     "qwen3_5_moe": ("qwen3_5", {"moe": True}),
+    "qwen3_vl": ("qwen3_vl", {}),
+    "qwen3_vl_moe": ("qwen3_vl", {"moe": True}),
+    "qwen2_5_vl": ("qwen2_5_vl", {}),
     "llama4": ("llama4", {}),
     "kimi_vl": ("kimi_vl", {}),
     "inkling": ("inkling", {}),
@@ -97,7 +101,8 @@ def test_the_front_end_hands_embeddings_to_the_plugin_model(report, requests, na
 @pytest.mark.parametrize("name", MODELS)
 def test_loading_sharding_quantisation_and_lora_stay_vllms(report, name):
     changed = {hook for hook in report[name]["hooks"] if not hook.startswith("supports_")} - OURS
-    assert changed == {"embed_multimodal", *(("__init__", "load_weights") if name == "inkling" else ())}
+    more = {"inkling": ("__init__", "load_weights"), "qwen3_vl": ("__init__",)}
+    assert changed == {"embed_multimodal", *more.get(MODELS[name][0], ())}
 
 
 def test_every_argument_that_we_pass_exists(requests, tmp_path):
@@ -107,6 +112,19 @@ def test_every_argument_that_we_pass_exists(requests, tmp_path):
         for embedded in (True, False):
             passed |= set(settings.engine_arguments(family, spec_for("vllm", device=device, embedded=embedded)))
     assert passed <= settings.argument_names(WHEEL / "vllm")
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_vl_moe"])
+def test_the_plugin_sets_all_that_follows_from_vllms_switch_for_deepstack(name):
+    def deepstack_attributes(path, cls):
+        (found,) = (node for node in ast.parse(path.read_text()).body if getattr(node, "name", "").endswith(cls))
+        (init,) = (node for node in found.body if getattr(node, "name", "") == "__init__")
+        stored = [node for node in ast.walk(init) if isinstance(getattr(node, "ctx", 0), ast.Store)]
+        return {node.attr for node in stored if re.search("deepstack|multiscale", getattr(node, "attr", ""))}
+
+    theirs = deepstack_attributes(WHEEL / f"vllm/model_executor/models/{name}.py", "ForConditionalGeneration")
+    ours = deepstack_attributes(ROOT / "pipeline/models/qwen3_vl/vllm.py", "WithTaps")
+    assert ours == theirs - {"deepstack_input_embeds_num_tokens"}  # which vLLM reads with a default
 
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])

@@ -25,12 +25,15 @@ from tests.engines.support import (
     assert_swaps_show,
     case,
     clip,
+    generate_all,
     photo,
     rename_adapter,
     spec_for,
     tiny_family,
     usual_cases,
 )
+from tests.engines.taps import without_tap
+from tests.models.support import FAMILIES
 from tests.support.checkpoints import write_adapter
 
 pytestmark = pytest.mark.slow
@@ -48,6 +51,10 @@ EXACT = 1e-3
         ("qwen3_5", {"text": {"tie_word_embeddings": True}}, EXACT),
         ("qwen3_5", {"moe": True}, EXACT),
         ("qwen3_5", {"moe": True, "experts": "separate"}, EXACT),
+        ("qwen3_vl", {"text": {"tie_word_embeddings": True}}, EXACT),
+        ("qwen3_vl", {"moe": True}, EXACT),
+        ("qwen2_5_vl", {}, EXACT),
+        ("qwen2_5_vl", {"resaved": True}, EXACT),
         ("llama4", {}, 0.02),  # the stock processor rounds its pixels to bfloat16
         ("llama4", {"text": {"attention_chunk_size": 32}}, 0.02),
         ("llama4", {"text": {"floor_scale": 16, "attn_scale": 0.5}}, 0.02),
@@ -60,7 +67,7 @@ def test_a_padded_batch_matches_the_stock_model(tmp_path, name, options, toleran
     assert_swaps_show(ours, stock, 0.02)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "llama4", "kimi_vl", "inkling"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_no_tower_is_loaded(tmp_path, name):
     engine = open_engine(tiny_family(name, tmp_path), SPEC)
     asyncio.run(engine.start())
@@ -75,6 +82,16 @@ def test_text_positions_on_qwen_fail_the_comparison(tmp_path, monkeypatch):
     monkeypatch.setattr(QwenLanguage, "positions", LanguageModel.positions)
     pairs = zip(answer_cases(family, SPEC, cases), answer_cases(family, STOCK, cases), strict=True)
     assert [judge(*pair, 0.02).agrees for pair in pairs] == [not case.media for case in cases]
+
+
+def test_qwen3_vl_without_any_one_of_its_taps_fails_the_comparison(tmp_path):
+    family, cases = tiny_family("qwen3_vl", tmp_path), usual_cases()[:1] * 4
+    prompts = [without_tap(family, make_prompts(family, SPEC, cases)[0], tap) for tap in (None, 0, 1, 2)]
+    engine = open_engine(family, SPEC)
+    asyncio.run(engine.start())
+    ours, (stock,) = asyncio.run(generate_all(engine, prompts, cases)), answer_cases(family, STOCK, cases[:1])
+    engine.close()
+    assert [judge(answer, stock, 0.02).agrees for answer in ours] == [True, False, False, False]
 
 
 def test_fused_kernels_are_bound_when_installed_and_set_aside_on_a_cpu(tmp_path):
@@ -134,7 +151,7 @@ def test_inkling_loads_text_only_and_as_its_publisher_writes_it(tmp_path):
         assert_agree(answer_cases(open_family(family.config), SPEC, cases), stock, EXACT)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "llama4", "inkling"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "qwen3_vl", "llama4", "inkling"])
 def test_adapters_change_answers_as_in_peft(tmp_path, name):
     family = tiny_family(name, tmp_path / "model")
     adapters = {key: str(write_adapter(tmp_path / "model", tmp_path / key, seed=seed)) for seed, key in enumerate("ab")}

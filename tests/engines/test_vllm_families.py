@@ -24,6 +24,7 @@ from tests.engines.support import (
     tiny_family,
     usual_cases,
 )
+from tests.engines.taps import without_tap
 from tests.support.checkpoints import write_adapter
 
 pytestmark = pytest.mark.vllm
@@ -98,6 +99,26 @@ def test_qwen_with_experts(host, tmp_path):
     ours, stock = split_answers(host, family, usual_cases()), answer_cases(in_float32(family), STOCK, usual_cases())
     assert_agree(ours, stock, BF16)
     assert_swaps_show(ours, stock, BF16, order=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_vl", {}),
+        pytest.param("qwen3_vl", {"moe": True}, marks=pytest.mark.long),
+        pytest.param("qwen2_5_vl", {}, marks=pytest.mark.long),
+    ],
+)
+def test_qwen_vl_matches_stock_although_each_image_spans_several_steps(host, tmp_path, name, options):
+    family, cases = tiny_family(name, tmp_path, **options), usual_cases()
+    host.start(family, spec_for("vllm", PROBE | {"max_num_batched_tokens": 48}))
+    ours, stock = split_answers(host, family, cases), answer_cases(family, STOCK, cases)
+    assert_agree(ours, stock, 0.02)
+    assert_swaps_show(ours, stock, 0.02)
+    if name == "qwen3_vl":
+        (prompt,) = make_prompts(family, SPEC, cases[:1])
+        wrong = host.run(generate_all, [without_tap(family, prompt, tap) for tap in range(3)], cases[:1] * 3)
+        assert not any(judge(answer, stock[0], 0.02).agrees for answer in wrong)
 
 
 def test_llama4_with_temperature_tuning_in_a_short_context(host, tmp_path):

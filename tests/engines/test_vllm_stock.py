@@ -39,6 +39,8 @@ def stock_answers(host, family, cases):
     ("name", "dtype", "settings", "marker"),
     [
         ("qwen3_5", "bfloat16", {"min_pixels": 12_288, "max_pixels": 16_384}, "<|image_pad|>"),
+        ("qwen3_vl", "float32", {}, "<|image_pad|>"),
+        ("qwen2_5_vl", "float32", {"min_pixels": 12_288, "max_pixels": 16_384}, "<|image_pad|>"),
         ("llama4", "float32", {"max_tiles": 2}, "<|image|>"),
     ],
 )

@@ -1,15 +1,18 @@
 """`mmpipe compare` for each family: our tower and plugin model beside stock vLLM."""
 
 import importlib.util
+import json
+import os
 
 import pytest
 
-from tests.gpu.support import MARKS, printed, small_job, start
+from tests.gpu.support import MARKS, ON_CPU, printed, small_job, start
 
 pytestmark = MARKS
 
 ROWS = 8
 ASK = {"tasks": {"caption": {"prompt": "Describe the photo.", "max_tokens": 8}}}
+EVERY_EXPERT = {"moe": True, "text": {"num_experts_per_tok": 4}}
 
 
 def compare(folder, family, module="pipeline", **options):
@@ -36,9 +39,21 @@ def test_with_a_router_the_sound_rows_agree_and_a_faulty_one_does_not(folder, fa
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("smolvlm", {}), ("qwen3_5", {}), ("qwen3_5", {"moe": True, "text": {"num_experts_per_tok": 4}})],
-    ids=["smolvlm", "qwen3_5", "qwen3_5 with every expert active"],
+    [
+        *(pytest.param(name, {}, id=name) for name in ("smolvlm", "qwen3_5", "qwen3_vl", "qwen2_5_vl")),
+        *(pytest.param(name, EVERY_EXPERT, id=f"{name} with every expert active") for name in ("qwen3_5", "qwen3_vl")),
+    ],
 )
 def test_with_no_expert_to_switch_every_row_is_within_the_limit(folder, family, options):
     status, rows = compare(folder, family, **options)
     assert status == 0 and not any(row["rounding"] for row in rows), rows
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_compiled_model_with_cuda_graphs_agrees_too(folder, family, monkeypatch):
+    """DeepStack's taps reach such a model through buffers that its graphs must hold."""
+    args = json.loads(os.getenv("MMPIPE_TEST_ENGINE_ARGS") or "{}") | {"enforce_eager": ON_CPU}
+    monkeypatch.setenv("MMPIPE_TEST_ENGINE_ARGS", json.dumps(args))
+    status, (*sound, faulty) = compare(folder, family, "tests.gpu.with_a_fault")
+    assert all(row["agrees"] for row in sound), sound
+    assert (status, faulty["agrees"]) == (1, False), faulty

@@ -10,7 +10,7 @@ from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
 from pipeline.records import MediaInfo
 
-FAMILIES = ("smolvlm", "qwen3_5", "llama4", "kimi_vl", "inkling")
+FAMILIES = ("smolvlm", "qwen3_5", "qwen3_vl", "qwen2_5_vl", "llama4", "kimi_vl", "inkling")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ROOT = Path(__file__).parents[2]
 IMAGE, AUDIO = {"type": "image"}, {"type": "audio"}

@@ -22,6 +22,7 @@ from tests.support.jobs import stand_in_job, write_shard
         *((name, {}) for name in (*FAMILIES, "generic")),
         ("smolvlm", {"model_type": "smolvlm"}),
         ("qwen3_5", {"moe": True}),
+        ("qwen3_vl", {"moe": True}),
         ("inkling", {"towers": ()}),
     ],
 )
@@ -145,7 +146,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(family, name, settings, ca
     ("name", "settings"),
     [
         *((name, {"max_tiles": 4}) for name in ("smolvlm", "llama4")),
-        *((name, {"max_pixels": 50_000}) for name in ("qwen3_5", "kimi_vl", "inkling")),
+        *((name, {"max_pixels": 50_000}) for name in ("qwen3_5", "qwen3_vl", "qwen2_5_vl", "kimi_vl", "inkling")),
         *((name, {"min_pixels": 6_000_000}) for name in ("qwen3_5", "inkling")),
     ],
 )

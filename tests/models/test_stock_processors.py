@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from tests.models.support import IMAGE, SMOLVLM, load, noise, says, sized
+from tests.models.support import FAMILIES, IMAGE, SMOLVLM, load, noise, says, sized
 
 AWKWARD = [(1, 1), (300, 3), (3, 300), (2000, 5), (5, 2000)]
 EDGES = [(27, 28), (48, 80), (56, 56), (57, 112), (64, 64), (65, 63), (128, 129), (256, 255), (640, 480)]
@@ -25,19 +25,19 @@ def stock(processor, family, messages, images):
     )
 
 
-def stock_pixels(name, seen):
+def stock_pixels(family, seen):
     """The stock processor's tensor, put back into the shape and levels of `Prepared.data`."""
     values = seen["pixel_values"].float()
-    if name == "qwen3_5":
-        _, rows, columns = seen["image_grid_thw"][0].tolist()
-        patches = values.view(rows // 2, columns // 2, 2, 2, 3, 2, 16, 16)[:, :, :, :, :, 0]
-        values = patches.permute(0, 2, 5, 1, 3, 6, 4).reshape(rows * 16, columns * 16, 3)
-    elif name == "kimi_vl":
+    if "image_grid_thw" in seen:
+        (_, rows, columns), side = seen["image_grid_thw"][0].tolist(), family.patch_size
+        patches = values.view(rows // 2, columns // 2, 2, 2, 3, 2, side, side)[:, :, :, :, :, 0]
+        values = patches.permute(0, 2, 5, 1, 3, 6, 4).reshape(rows * side, columns * side, 3)
+    elif family.name == "kimi_vl":
         rows, columns = seen["image_grid_hws"][0].tolist()
         values = values.view(rows, columns, 3, 14, 14).permute(0, 3, 1, 4, 2).reshape(rows * 14, -1, 3)
     else:
         values = values.flatten(0, -4).permute(0, 2, 3, 1)
-    return ((values + 1) * 127.5).round().numpy()
+    return ((values.numpy() * family.image_std + family.image_mean) * 255).round()
 
 
 def check_sizes(family, processor, sizes, levels):
@@ -48,7 +48,7 @@ def check_sizes(family, processor, sizes, levels):
         ids, [(_, layout)] = family.expand(family.encode_chat(messages), [info])
         assert ids == seen["input_ids"][0].tolist(), (width, height)
 
-        prepared, expected = family.prepare(image, info), stock_pixels(family.name, seen)
+        prepared, expected = family.prepare(image, info), stock_pixels(family, seen)
         assert (prepared.rows, prepared.grid) == (layout.rows, layout.grid)
         assert prepared.data.dtype == np.uint8 and prepared.data.flags.c_contiguous
         assert prepared.data.shape == expected.shape, (width, height)
@@ -66,6 +66,9 @@ def check_sizes(family, processor, sizes, levels):
         ("qwen3_5", {}, 0),
         ("qwen3_5", {"max_pixels": 2000}, 0),
         ("qwen3_5", {"min_pixels": 50_000, "max_pixels": 50_000}, 0),
+        ("qwen3_vl", {}, 0),
+        ("qwen2_5_vl", {}, 0),
+        ("qwen2_5_vl", {"max_pixels": 20_000}, 0),
         ("llama4", {}, 1),
         ("llama4", {"max_tiles": 1}, 1),
         ("llama4", {"max_tiles": 6}, 1),
@@ -112,7 +115,7 @@ def check_conversations(family, processor):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("smolvlm", {}), ("qwen3_5", {}), ("llama4", {}), ("kimi_vl", {}), ("kimi_vl", {"tiktoken": True})],
+    [*((name, {}) for name in FAMILIES if name != "inkling"), ("kimi_vl", {"tiktoken": True})],
 )
 def test_conversations_match(tiny, name, options):
     folder = tiny(name, **options)

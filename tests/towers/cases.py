@@ -1,4 +1,4 @@
-"""Tiny towers that keep the real ones' awkward sizes: heads of 72 and 88, and patches of 14."""
+"""Tiny towers that keep the real ones' awkward sizes: heads of 72, 80 and 88, and patches of 14."""
 
 from functools import cache
 
@@ -13,6 +13,8 @@ TINY = {
     "smolvlm": Case("smolvlm", config(40, vit(2, 64, 2, 96, 16, image_size=128), scale_factor=4)),
     "smolvlm-with-a-margin": Case("smolvlm", config(40, vit(2, 64, 2, 96, 14, image_size=90), scale_factor=3)),
     "qwen3_5": Case("qwen3_5", qwen(40, 2, 144, 2, 104)),
+    "qwen3_vl": Case("qwen3_vl", qwen(40, 3, 144, 2, 104, deepstack_visual_indexes=[0, 1])),
+    "qwen2_5_vl": Case("qwen2_5_vl", qwen(40, 3, 160, 2, 108, patch_size=14, fullatt_block_indexes=[1])),
     "kimi_vl": Case("kimi_vl", config(40, vit(2, 144, 2, 104, 14, **TABLE))),
     "llama4": Case("llama4", config(40, vit(2, 176, 2, 704, 14, image_size=84, **ADAPTER))),
     "inkling-image": Case("inkling", inkling(40, patch=20, layers=3)),

@@ -19,11 +19,11 @@ import torch, triton.language as tl
 from pipeline.models.towers import attention, tuning
 from pipeline.models.towers.fused import FusedOps
 
-def check(size, dtype):
-    tuning.check(FusedOps("nvidia"), 2, size, torch.device("cpu"), dtype)
+def check(size, dtype, gated=False):
+    tuning.check(FusedOps("nvidia"), 2, size, torch.device("cpu"), dtype, gated)
 
-for size, dtype in [(64, torch.float32), (72, torch.float32), (88, torch.float16)]:
-    check(size, dtype)
+for block in [(64, torch.float32), (72, torch.float32), (88, torch.float16, True)]:
+    check(*block)
 print("agrees")
 attention.LARGEST_SAFE_SUM = tl.constexpr(float("inf"))
 check(64, torch.float32)
@@ -57,6 +57,21 @@ def test_attention_compiles_for_other_cards_and_fits_them(card, target, shared_m
     source = ASTSource(attention.attend, signature, sizes, aligned)
     kernel = triton.compile(source, GPUTarget(*target), fused.ATTENTION_OPTIONS[card])
     assert 0 < kernel.metadata.shared <= shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "width"), [("rms_norm", 1280), ("gate", 3456), ("layer_norm", 4608)])
+def test_the_row_kernels_compile_for_hopper_at_qwens_widths(name, width):
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from pipeline.models.towers import kernels
+
+    kernel, sizes = getattr(kernels, name), {"WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
+    types = {"offset": "*fp32", "eps": "fp32"} | dict.fromkeys(sizes, "constexpr")
+    source = ASTSource(kernel, {argument: types.get(argument, "*bf16") for argument in kernel.arg_names}, sizes)
+    assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"]
 
 
 def test_the_check_refuses_wrong_kernels():

@@ -19,7 +19,7 @@ from tests.towers.cases import CPU, TINY, error, family_of, items_of, reference,
 CLOSE = 1e-5
 FAR = 0.05
 FAMILIES = sorted(STOCK)
-ONE_CASE_A_FAMILY = ["smolvlm", "qwen3_5", "kimi_vl", "llama4", "inkling-image"]
+ONE_CASE_A_FAMILY = ["smolvlm", "qwen3_5", "qwen3_vl", "qwen2_5_vl", "kimi_vl", "llama4", "inkling-image"]
 
 
 def errors(tower, items, expected):
@@ -35,7 +35,7 @@ def test_a_mixed_batch_matches_transformers_and_a_flipped_one_does_not(name):
     assert min(errors(tower, flipped, expected)) > FAR
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "kimi_vl"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen2_5_vl", "kimi_vl"])
 def test_positions_follow_each_images_shape(name):
     """Sides below and above the learned table's, and the narrowest there can be."""
     case, tower = TINY[name], family_of(name).load_tower(CPU, torch.float32)
@@ -46,11 +46,22 @@ def test_positions_follow_each_images_shape(name):
     assert min(errors(tower, items, expected)) > 100 * CLOSE
 
 
-def test_a_batch_that_the_cpu_takes_in_parts_gives_the_same_rows(monkeypatch):
+@pytest.mark.parametrize("wrong", [{"window": 3}, {"whole_blocks": set()}, {"whole_blocks": {0, 1, 2}}])
+def test_other_windows_fail_the_comparison(wrong):
+    tower = family_of("qwen2_5_vl").load_tower(CPU, torch.float32)
+    items = [TINY["qwen2_5_vl"].item(np.random.default_rng(0), *size) for size in [(224, 112), (140, 280)]]
+    expected = reference(stock_of("qwen2_5_vl"), items)
+    assert max(errors(tower, items, expected)) < CLOSE
+    vars(tower).update(wrong)
+    assert min(errors(tower, items, expected)) > FAR
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen2_5_vl"])
+def test_a_batch_that_the_cpu_takes_in_parts_gives_the_same_rows(monkeypatch, name):
     monkeypatch.setattr(transformer, "CPU_PART_TOKENS", 100)
-    items, tower = items_of("qwen3_5", 8), family_of("qwen3_5").load_tower(CPU, torch.float32)
+    items, tower = items_of(name, 8), family_of(name).load_tower(CPU, torch.float32)
     assert sum(map(tower.tokens, items)) > 300
-    assert max(errors(tower, items, reference(stock_of("qwen3_5"), items))) < CLOSE
+    assert max(errors(tower, items, reference(stock_of(name), items))) < CLOSE
 
 
 @pytest.mark.parametrize(("patch", "layers"), [(40, 4), (20, 2), (12, 4)])

@@ -1,4 +1,4 @@
-"""Qwen3.5's tower: a ViT at each image's own size, and an MLP over merged patches."""
+"""Qwen3.5's tower, which adds learned positions that it stretches over each image."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pipeline.models.towers.base import Tower
-from pipeline.models.towers.grids import Grids, rotary_frequencies, turns_of
-from pipeline.models.towers.patches import PatchEmbedding
+from pipeline.models.qwen.tower import Merger, QwenTower
+from pipeline.models.towers.grids import Grids
 from pipeline.models.towers.transformer import Names, Shape, Transformer
 from pipeline.models.towers.weights import Weights
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from pipeline.models.base import Family
+    from pipeline.models.towers.base import Tower
     from pipeline.records import Prepared
 
 VISUAL = "model.visual."
@@ -31,9 +31,8 @@ NAMES = Names(
 )
 
 
-class Qwen35Tower(Tower):
+class Qwen35Tower(QwenTower):
     def __init__(self, family: Family, weights: Weights) -> None:
-        super().__init__(weights.device, weights.dtype)
         config = family.checkpoint.config["vision_config"]
         shape = Shape(
             layers=config.get("depth", 27),
@@ -44,36 +43,25 @@ class Qwen35Tower(Tower):
             activation=config.get("hidden_act", "gelu_pytorch_tanh"),
             split_rotary=True,
         )
-        patch, frames = config.get("patch_size", 16), config.get("temporal_patch_size", 2)
-        self.merge = config.get("spatial_merge_size", 2)
-        kernel = weights.take(VISUAL + "patch_embed.proj.weight", shape.width, 3, frames, patch, patch)
-        self.patches = PatchEmbedding(
-            kernel.sum(dim=2),  # a still image is the same in every frame
-            weights.take(VISUAL + "patch_embed.proj.bias", shape.width),
-            family.image_mean,
-            family.image_std,
-        )
+        side, transformer = config.get("patch_size", 16), Transformer(weights, NAMES, shape)
+        super().__init__(family, weights, transformer, VISUAL + "patch_embed.proj", side, bias=True)
         count = config.get("num_position_embeddings", 2304)
         self.positions = weights.take(VISUAL + "pos_embed.weight", count, shape.width)
         self.table_side = round(count**0.5)
-        theta = (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
-        self.frequencies = rotary_frequencies(shape.head_size, theta, self.device)
-        self.transformer = Transformer(weights, NAMES, shape)
-        self.gpu_batch_tokens = self.transformer.shape.gpu_batch_tokens
-        self.merged = shape.width * self.merge**2
-        self.merger_in = weights.linear(VISUAL + "merger.linear_fc1", self.merged, self.merged)
-        self.merger_out = weights.linear(VISUAL + "merger.linear_fc2", self.merged, family.hidden_size)
+        self.merger = self.load_merger(family, weights, VISUAL + "merger")
 
-    def tokens(self, item: Prepared) -> int:
-        return item.rows * self.merge**2
+    def load_merger(self, family: Family, weights: Weights, name: str) -> Merger:
+        return Merger(weights, f"{name}.linear_fc1", f"{name}.linear_fc2", self.merged, family.hidden_size)
 
     def encode(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
+        return self.merger(self.transformer(*self.enter(data, items)))
+
+    def enter(self, data: torch.Tensor, items: Sequence[Prepared]) -> tuple[torch.Tensor, list[int], torch.Tensor]:
+        """The patches' vectors, each image's count of them, and their rotations."""
         grids = Grids([item.grid[1:] for item in items], self.merge, self.device)
         x = self.patches(grids.cut(data, self.patches.side))
         self.transformer.ops.add_blend(x, self.positions, *grids.bilinear(self.table_side, self.table_side))
-        angles = grids.place[:, :, None] * self.frequencies  # all the row's pairs, then the column's
-        x = self.transformer(x, grids.lengths, turns_of(angles.flatten(1)))
-        return self.merger_out(torch.nn.functional.gelu(self.merger_in(x.view(-1, self.merged))))
+        return x, grids.lengths, self.turns(grids.place)
 
 
 def load(family: Family, device: torch.device, dtype: torch.dtype) -> Tower:

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from pipeline.models.towers import attention, kernels
-from pipeline.models.towers.ops import Gelu, Ops
+from pipeline.models.towers.ops import Gelu, Ops, RmsNorm
 
 if TYPE_CHECKING:
     from pipeline.models.towers.packing import Packing
@@ -21,6 +21,7 @@ ATTENTION_OPTIONS = {
     "amd": {"num_warps": 4, "num_stages": 1},
 }
 ROTATED_GROUPS = 256
+WARP_COLUMNS = 1024  # the most of a row that one warp keeps in its registers
 SMALLEST_TAIL = 16  # the shortest product that the matrix units take
 
 
@@ -30,11 +31,16 @@ class FusedOps(Ops):
     def __init__(self, card: str) -> None:
         self.attention_options = ATTENTION_OPTIONS[card]
 
-    def norm(self, x: torch.Tensor, norm: LayerNorm) -> torch.Tensor:
+    def norm(self, x: torch.Tensor, norm: LayerNorm | RmsNorm) -> torch.Tensor:
         out, width = torch.empty_like(x), x.shape[1]
-        kernels.layer_norm[(len(x),)](
-            x, norm.offset, norm.weight, norm.bias, out, norm.eps, width, triton.next_power_of_2(width), num_warps=2
-        )
+        columns = triton.next_power_of_2(width)
+        warps = max(2, columns // WARP_COLUMNS)
+        if isinstance(norm, RmsNorm):
+            kernels.rms_norm[(len(x),)](x, norm.offset, norm.weight, out, norm.eps, width, columns, num_warps=warps)
+        else:
+            kernels.layer_norm[(len(x),)](
+                x, norm.offset, norm.weight, norm.bias, out, norm.eps, width, columns, num_warps=warps
+            )
         return out
 
     def add_blend(self, x: torch.Tensor, table: torch.Tensor, picks: torch.Tensor, shares: torch.Tensor) -> None:
@@ -48,6 +54,12 @@ class FusedOps(Ops):
         if linear.bias is None or (form != "tanh" and x.dtype != torch.bfloat16):
             return super().linear_gelu(x, linear, form)
         return torch._addmm_activation(linear.bias, x, linear.weight.T, use_gelu=True)
+
+    def gate(self, x: torch.Tensor) -> torch.Tensor:
+        width = x.shape[1] // 2
+        out = x.new_empty(len(x), width)
+        kernels.gate[(len(x),)](x, out, width, triton.next_power_of_2(width), num_warps=8)
+        return out
 
     def attend(self, qkv: torch.Tensor, packing: Packing, turns: torch.Tensor | None) -> torch.Tensor:
         tokens, _, heads, size = qkv.shape

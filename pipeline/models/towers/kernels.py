@@ -21,6 +21,23 @@ def layer_norm(x, offset, weight, bias, out, eps, WIDTH: tl.constexpr, COLUMNS: 
     tl.store(out + cells, scaled * tl.load(weight + columns, inside) + tl.load(bias + columns, inside), inside)
 
 
+@triton.jit
+def rms_norm(x, offset, weight, out, eps, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.arange(0, COLUMNS)
+    cells, inside = _program_from_last() * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + cells, inside, 0.0).to(tl.float32) + tl.load(offset + columns, inside, 0.0)
+    scaled = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + cells, scaled * tl.load(weight + columns, inside), inside)
+
+
+@triton.jit
+def gate(x, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    row, columns = _program_from_last(), tl.arange(0, COLUMNS)
+    gates, inside = x + row * (2 * WIDTH) + columns, columns < WIDTH
+    opening = tl.load(gates, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, opening * tl.sigmoid(opening) * tl.load(gates + WIDTH, inside), inside)
+
+
 @triton.jit(do_not_specialize=["taps"])
 def add_blend(x, table, picks, shares, taps, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)

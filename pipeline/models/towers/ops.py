@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -14,10 +15,19 @@ if TYPE_CHECKING:
 Gelu = Literal["none", "tanh"]  # torch's names for the exact and the approximate form
 
 
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: torch.Tensor
+    eps: float
+    offset: torch.Tensor  # float32, added to the input first
+
+
 class Ops:
     name = "plain"
 
-    def norm(self, x: torch.Tensor, norm: LayerNorm) -> torch.Tensor:
+    def norm(self, x: torch.Tensor, norm: LayerNorm | RmsNorm) -> torch.Tensor:
+        if isinstance(norm, RmsNorm):
+            return F.rms_norm(x + norm.offset, x.shape[1:], norm.weight.float(), norm.eps).to(x.dtype)
         wide = F.layer_norm(x + norm.offset, x.shape[1:], norm.weight.float(), norm.bias.float(), norm.eps)
         return wide.to(x.dtype)
 
@@ -27,6 +37,11 @@ class Ops:
 
     def linear_gelu(self, x: torch.Tensor, linear: Linear, form: Gelu) -> torch.Tensor:
         return torch.ops.aten.gelu_(linear(x), approximate=form)
+
+    def gate(self, x: torch.Tensor) -> torch.Tensor:
+        """The SiLU of each row's first half, times its second half."""
+        gate, values = x.chunk(2, dim=1)
+        return F.silu(gate).mul_(values)
 
     def attend(self, qkv: torch.Tensor, packing: Packing, turns: torch.Tensor | None) -> torch.Tensor:
         """Attention within each sequence: [tokens, 3, heads, size] to [tokens, heads * size].

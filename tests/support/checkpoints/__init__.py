@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def write_checkpoint(family, folder, **options):
-    """Write one of smolvlm, qwen3_5, llama4, kimi_vl, inkling or generic. See each module's `write`.
+    """Write the checkpoint of the module in this folder that is named `family`. See each module's `write`.
 
     All take `seed`, `dtype` (of the stored weights), and `text` and `vision` (changes to config.json).
     """

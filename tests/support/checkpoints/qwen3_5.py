@@ -80,7 +80,7 @@ def write(folder, seed=0, dtype="bfloat16", text=None, vision=None, moe=False, e
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("BY_DEFAULT", str(thinks)))
 
     weights = Weights(seed)
-    _tower(weights, vision)
+    tower(weights, vision)
     tied = text["tie_word_embeddings"]
     weights.decoder_ends("model.language_model", None if tied else "lm_head", text, centre=0.0)
     if tied:
@@ -125,15 +125,20 @@ def _text_config(model_type, ids, dtype):
     return text
 
 
-def _tower(weights, vision):
+def tower(weights, vision):
     width, patch = vision["hidden_size"], vision["patch_size"]
     weights.linear("model.visual.patch_embed.proj", width, 3, 2, patch, patch, bias=True)
     weights.random("model.visual.pos_embed.weight", vision["num_position_embeddings"], width, std=0.3)
     parts = ("norm1", "norm2", "attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
     weights.fused_layers("model.visual.blocks", vision["depth"], vision, parts)
-    weights.norm("model.visual.merger.norm", width, bias=True)
-    weights.linear("model.visual.merger.linear_fc1", 4 * width, 4 * width, bias=True)
-    weights.linear("model.visual.merger.linear_fc2", vision["out_hidden_size"], 4 * width, bias=True, gain=1.5)
+    merger(weights, "model.visual.merger", vision, width)
+
+
+def merger(weights, name, vision, normed):
+    merged = 4 * vision["hidden_size"]
+    weights.norm(f"{name}.norm", normed, bias=True)
+    weights.linear(f"{name}.linear_fc1", merged, merged, bias=True)
+    weights.linear(f"{name}.linear_fc2", vision["out_hidden_size"], merged, bias=True, gain=1.5)
 
 
 def _layer(weights, layer, kind, text, experts):

@@ -12,11 +12,13 @@ GPU_NODES = "MMPIPE_GPU_NODES"
 NODE_SETTINGS = {"RAY_idle_worker_killing_time_threshold_ms": "30000"}
 
 # A node labelled head, encoder or engine is kept for that, and one without the label takes anything.
-# Otherwise an encoder could take one GPU of a node that an engine needs whole.
 ROLE_LABEL = "mmpipe/role"
-FOR_READERS = {ROLE_LABEL: "!head"}
-FOR_ENCODERS = {ROLE_LABEL: "!in(head,engine)"}
-FOR_ENGINES = {ROLE_LABEL: "!in(head,encoder)"}
+KEPT_OFF = {"readers": ("head",), "encoders": ("head", "engine"), "engines": ("head", "encoder")}
+
+
+def nodes_for(stage: str) -> dict[str, str]:
+    """As a Ray label selector."""
+    return {ROLE_LABEL: f"!in({','.join(KEPT_OFF[stage])})"}
 
 
 def declared_groups() -> list[tuple[int, int]]:

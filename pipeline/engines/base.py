@@ -30,7 +30,7 @@ class EngineSpec:
     max_media: int  # the most images and clips in one prompt
     max_media_tokens: int  # the longest layout of one of them
     gpu_memory: float = 0.9
-    spans_nodes: bool = False  # the engine makes and removes its own placement group
+    spans_nodes: bool = False  # its ranks take the GPUs of its actor's placement group
     adapters: dict[str, str] = field(default_factory=dict)  # name to location
     guided: bool = False  # some requests carry a schema
     generates: bool = True  # False if every request is for hidden states

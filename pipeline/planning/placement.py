@@ -1,11 +1,14 @@
 """The `auto` choices, and how both pools fit on the cluster. Pure arithmetic: no Ray."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.config.engine import MOST_PER_GPU, NO_ENGINE
 from pipeline.config.job import Job
+from pipeline.config.nodes import KEPT_OFF
 from pipeline.errors import ConfigError
 from pipeline.tasks.kinds import prompted
 
@@ -21,6 +24,15 @@ _CACHE_ARGUMENTS = frozenset({"kv_cache_memory_bytes", "num_gpu_blocks_override"
 
 
 @dataclass(frozen=True)
+class Node:
+    gpus: int
+    role: str | None = None
+
+    def takes(self, stage: str) -> bool:
+        return self.role not in KEPT_OFF[stage]
+
+
+@dataclass(frozen=True)
 class Cluster:
     cpus: int
     gpus: int  # the most that it can have
@@ -28,6 +40,32 @@ class Cluster:
     can_grow: bool
     vllm: Literal["gpu", "cpu"] | None  # the build on its workers
     card_bytes: int | None = None  # of its smallest GPU, if one is up
+    nodes: tuple[Node, ...] = ()  # that hold those GPUs. If none is given, all but the last are of the largest size
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], cpus: int, can_grow: bool = False) -> "Cluster":
+        counts = [node.gpus for node in nodes]
+        holding = tuple(node for node in nodes if node.gpus)
+        return cls(cpus, sum(counts), max(counts, default=0), can_grow, None, None, holding)
+
+    def sizes(self, stage: str) -> list[int]:
+        """The GPUs of each node that the stage may use."""
+        if self.nodes or not self.gpus:
+            return [node.gpus for node in self.nodes if node.takes(stage)]
+        full, rest = divmod(self.gpus, self.node_gpus)
+        return [self.node_gpus] * full + [rest] * bool(rest)
+
+    def room(self, ranks: int, spans_nodes: bool, encoder_cards: int = 0) -> int:
+        """How many engines fit when the encoders have that many GPUs to themselves."""
+        sizes = self.sizes("engines")
+        if sum(self.sizes("encoders")) < encoder_cards:
+            return 0
+        step = 1 if spans_nodes else ranks  # an engine on one node takes that node's GPUs in steps of its size
+        own = [node.gpus for node in self.nodes if node.takes("engines") and not node.takes("encoders")]
+        elsewhere = sum(node.gpus for node in self.nodes if node.takes("encoders") and not node.takes("engines"))
+        open_to_both = sum(sizes) - sum(own) - max(0, encoder_cards - elsewhere)
+        steps = min(sum(size // step for size in sizes), sum(size // step for size in own) + open_to_both // step)
+        return steps * step // ranks
 
 
 @dataclass(frozen=True)
@@ -48,6 +86,7 @@ class Placement:
     mode_reason: str = ""
     spans_nodes: bool = False
     engines_on_gpu: int = 1
+    shares_gpu: bool = False  # the encoders run on the engines' GPUs
 
     @property
     def mode(self) -> str:
@@ -79,14 +118,34 @@ def place(
     return replace(placement, backend_reason=reason, mode_reason=mode_reason or placement.mode_reason)
 
 
+def can_start(job: Job, placement: Placement, cluster: Cluster) -> bool:
+    """Whether one engine and one encoder fit, which is all that a run needs in order to go on."""
+    if not placement.engines.gpus:
+        return placement.device == "cpu" or any(cluster.sizes("encoders"))
+    cards = int(bool(placement.encoders) and not placement.shares_gpu)
+    return cluster.room(job.engine.gpus, placement.spans_nodes, cards) > 0
+
+
+def grown(job: Job, placement: Placement, cluster: Cluster) -> Placement:
+    """With the further engines that fit now that nodes have joined, as far as `engine.replicas` allows."""
+    engines, encoders = placement.engines, placement.encoders
+    if not engines.gpus:
+        return placement
+    cards = job.encoder.cards(encoders.least) if encoders and not placement.shares_gpu else 0
+    room = cluster.room(job.engine.gpus, placement.spans_nodes, cards)
+    most = max(engines.most, min(room, _pool(job.engine.replicas or room).most) * placement.engines_on_gpu)
+    fills = job.engine.replicas is None and engines.least == engines.most
+    return replace(placement, engines=replace(engines, least=most if fills else engines.least, most=most))
+
+
 def _encoders_alone(job: Job, cluster: Cluster) -> Placement:
     encoders, share = _pool(job.encoder.replicas), job.encoder.gpu_memory
     reasons = "the job asks only for embeddings", "only the vision encoder runs"
     if not (cluster.gpus or share):
         return Placement(NO_ENGINE, "cpu", encoders, encoders, *reasons)
-    if (needed := job.encoder.cards(encoders.least)) > cluster.gpus:
+    if (needed := job.encoder.cards(encoders.least)) > sum(cluster.sizes("encoders")):
         raise ConfigError(
-            f"The encoders need {needed} GPU(s) and the cluster has {cluster.gpus}: lower encoder.replicas."
+            f"The encoders need {needed} GPU(s) and the cluster has {_described(cluster)}: lower encoder.replicas."
         )
     return Placement(NO_ENGINE, "gpu", encoders, replace(encoders, gpus=share or 1, memory=share), *reasons)
 
@@ -140,38 +199,48 @@ def _on_cpus(job: Job, cluster: Cluster, backend: str, mode: str) -> Placement:
 
 
 def _on_gpus(job: Job, cluster: Cluster, backend: str, mode: str) -> Placement:
-    ranks, total = job.engine.gpus, cluster.gpus
+    ranks = job.engine.gpus
     asked = None if job.engine.replicas is None else _pool(job.engine.replicas)
-    needed = ranks * (asked.least if asked else 1)
-    if needed > total:
+    least = asked.least if asked else 1
+    spans = ranks > max(cluster.sizes("engines"), default=0)
+    if (alone := cluster.room(ranks, spans)) < least:
         raise ConfigError(
-            f"The engines need {needed} GPUs ({needed // ranks} x {ranks} ranks) and the cluster has {total}: "
-            "lower engine.replicas or the parallelism."
+            f"The engines need {least * ranks} GPUs ({least} x {ranks} ranks) and the cluster has "
+            f"{_described(cluster)}: lower engine.replicas or the parallelism."
         )
     encoders = replace(_pool(job.encoder.replicas), gpus=job.encoder.gpu_memory or 1, memory=job.encoder.gpu_memory)
     encoder_cards = job.encoder.cards(encoders.least)
-    fits_apart = needed + encoder_cards <= total
-    spare = total % ranks >= encoder_cards or total >= _ENGINES_PER_ENCODER * ranks
+    apart = cluster.room(ranks, spans, encoder_cards)
+    fits_apart = apart >= least
+    spare = apart == alone or alone >= _ENGINES_PER_ENCODER
+    can_share = ranks == 1 and any(cluster.sizes("encoders"))
 
-    def engines(cards: int) -> Pool:
-        fill = Pool(1 if cluster.can_grow else cards // ranks, cards // ranks)
-        pool = replace(asked, most=min(asked.most, fill.most)) if asked else fill
+    def engines(room: int) -> Pool:
+        pool = replace(asked, most=min(asked.most, room)) if asked else Pool(1 if cluster.can_grow else room, room)
         return replace(pool, gpus=ranks, memory=job.engine.memory_share or _OWN_ENGINE_MEMORY)
 
-    spans = ranks > cluster.node_gpus
-    if mode == "engine" or (mode == "auto" and total > 1 and not (fits_apart and (asked or spare))):
-        return Placement(backend, "gpu", engines(total), None, "", "the engines need every GPU", spans)
-    if fits_apart and (asked or spare or ranks > 1):
-        reason = "the cluster has a GPU for the encoder"
-        return Placement(backend, "gpu", engines(total - encoder_cards), encoders, "", reason, spans)
-    if ranks > 1:
+    if mode != "engine" and fits_apart and (asked or spare or (mode == "pool" and ranks > 1)):
+        return Placement(backend, "gpu", engines(apart), encoders, "", "the cluster has a GPU for the encoder", spans)
+    if mode == "engine" or (mode == "auto" and not (can_share and alone == 1)):
+        return Placement(backend, "gpu", engines(alone), None, "", "the engines need every GPU", spans)
+    if not can_share:
         raise ConfigError(
-            f"The engines and encoders need {needed} + {encoder_cards} GPUs and the cluster has {total}: "
-            "set encoder.mode: engine, or lower the replicas or the parallelism."
+            f"The engines and encoders need {least * ranks} + {encoder_cards} GPUs and the cluster has "
+            f"{_described(cluster)}: set encoder.mode: engine, or lower the replicas or the parallelism."
         )
-    return Placement(
-        backend, "gpu", *_share_cards(job, cluster, engines(total), encoders), "", "it shares the engine's GPU"
+    pools = _share_cards(job, cluster, engines(alone), encoders)
+    return Placement(backend, "gpu", *pools, "", "it shares the engine's GPU", shares_gpu=True)
+
+
+def _described(cluster: Cluster) -> str:
+    """Its GPUs, and how they lie if that may be why a job does not fit."""
+    if len(cluster.nodes) < 2 and not any(node.role for node in cluster.nodes):
+        return str(cluster.gpus)
+    groups = (
+        f"{count} node(s) of {node.gpus}" + f" with the role {node.role}" * bool(node.role)
+        for node, count in Counter(cluster.nodes).items()
     )
+    return f"{cluster.gpus} ({', '.join(groups)})"
 
 
 def _engines_on_gpu(job: Job, cluster: Cluster, placement: Placement, weights: int) -> int:

@@ -8,21 +8,24 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 import ray
 from ray.data import Dataset
 from ray.exceptions import RayError
 
+from pipeline.config.nodes import KEPT_OFF
 from pipeline.engines.base import EngineSpec
 from pipeline.errors import MmpipeError
-from pipeline.planning.placement import Cluster, Placement
+from pipeline.planning.placement import grown
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
 from pipeline.runners import dataflow, pacing
-from pipeline.runners.cluster import on_this_node
+from pipeline.runners.cluster import LOOK_SECONDS, live_cluster, on_this_node
 from pipeline.runners.coordinator import Coordinator
 from pipeline.runners.metrics import QueueGauge
-from pipeline.runners.ray_internals import scheduling_every, watching
+from pipeline.runners.ray_internals import Sizes, scheduling_every, watching
+from pipeline.runners.reservation import Reservation
 from pipeline.runners.wiring import wire
 from pipeline.stages.group import Work
 from pipeline.stages.parcels import Parcel
@@ -30,6 +33,7 @@ from pipeline.state.folder import StateFolder
 
 _STOP_SECONDS = 20.0
 _GRACE_SECONDS = 3.0  # for the actors to leave by themselves
+_STALLED_SECONDS = 20.0  # without an answer and without a place for an actor whose node was lost
 
 
 @dataclass
@@ -50,28 +54,36 @@ class _Submission:
 
 
 class Chain:
-    """Its actors start and import at once, and load their weights when `load` says what for."""
+    """Its actors start and import at once, and load their weights when `load` says what for.
 
-    def __init__(
-        self, resolved: ResolvedJob, state: StateFolder, cluster: Cluster, placement: Placement, local: bool
-    ) -> None:
-        self.model, self.placement = resolved.job.model, placement
+    It takes on nodes that join. Ray restarts the actors of a lost node where there is room, and their parcels wait
+    for that. If there is none, and the others have run out of work, the chain is `displaced`: it ends, and its
+    submissions count as answered, so that the driver finds what is missing and gives that to a new chain.
+    """
+
+    def __init__(self, resolved: ResolvedJob, state: StateFolder, reservation: Reservation, local: bool) -> None:
+        self.model, self.placement = resolved.job.model, reservation.placement
         self.spec: EngineSpec | None = None
-        self._cluster = cluster
+        self.displaced = False
+        self._job, self._reservation, self._cluster = resolved.job, reservation, live_cluster()
+        self._new_sizes: SimpleQueue[Sizes] = SimpleQueue()
+        self._moved = time.monotonic()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._submissions: list[_Submission] = []
         self._failure: BaseException | None = None
         self._aborted = threading.Event()
         self._coordinator = ray.remote(Coordinator).options(**on_this_node()).remote()
-        dataset = wire(resolved, state, cluster, placement, self._coordinator, local)
+        dataset = wire(resolved, state, self._cluster, reservation, self._coordinator, local)
         self._queues = QueueGauge(state.output)
         self._thread = threading.Thread(target=self._collect, args=(dataset,), name="mmpipe-chain", daemon=True)
         self._thread.start()
+        self._follower = threading.Thread(target=self._follow_nodes, name="mmpipe-nodes", daemon=True)
+        self._follower.start()
 
     @property
     def running(self) -> bool:
-        return self._failure is None
+        return self._failure is None and not self.displaced
 
     def load(self, spec: EngineSpec) -> None:
         self.spec = spec
@@ -91,6 +103,9 @@ class Chain:
 
         submission = _Submission(report_spread, {order.number for order in orders})
         with self._lock:
+            if self.displaced:
+                submission.answered.set_result(time.monotonic())
+                return submission.answered
             if self._failure:
                 raise self._failure
             self._submissions.append(submission)
@@ -104,30 +119,57 @@ class Chain:
         idle = self.running and not self._submissions
         self._fail(MmpipeError("The encoders and engines were stopped before they had answered."))
         try:
-            if self._thread.is_alive():
+            if self._thread.is_alive() and not self.displaced:
                 with suppress(RayError):
                     (self._let_it_end if idle else self._stop_engines)()
         finally:
             self._aborted.set()
             self._thread.join(_STOP_SECONDS)
+            self._follower.join(_STOP_SECONDS)
             ray.kill(self._coordinator)
+            self._reservation.close()
 
     def _let_it_end(self) -> None:
         self._coordinator.close.remote()
         self._thread.join(_GRACE_SECONDS)
 
     def _stop_engines(self) -> None:
-        deadline = time.monotonic() + _STOP_SECONDS
-        while ray.get(self._coordinator.stop.remote(), timeout=_STOP_SECONDS) and time.monotonic() < deadline:
+        while ray.get(self._coordinator.stop.remote(_STOP_SECONDS), timeout=_STOP_SECONDS):
             time.sleep(0.05)
 
+    def _follow_nodes(self) -> None:
+        try:
+            while not self._aborted.wait(LOOK_SECONDS):
+                self._cluster = live_cluster()
+                self.placement = grown(self._job, self.placement, self._cluster)
+                self._new_sizes.put(pacing.sizes(self._job, self._cluster, self.placement))
+                if time.monotonic() - self._moved < LOOK_SECONDS:
+                    continue
+                if not (self._submissions and self._reservation.lacks_a_node()):
+                    self._moved = time.monotonic()
+                elif time.monotonic() - self._moved > _STALLED_SECONDS:
+                    self._give_way()
+        except BaseException as error:
+            self._fail(error)
+
+    def _give_way(self) -> None:
+        with self._lock:  # no submission may end before the engines have stored their answers
+            self.displaced = True
+            with suppress(RayError):
+                self._stop_engines()
+            self._aborted.set()
+            while self._submissions:
+                self._submissions.pop().answered.set_result(time.monotonic())
+
     def _collect(self, dataset: Dataset) -> None:
+        dataflow.node_wait_seconds.set(self._job.run.gpu_wait_seconds)
+        stages = [stage for stage in KEPT_OFF if stage != "encoders" or self.placement.encoders]
         try:
             with (
                 scheduling_every(pacing.PACES[self.placement.device].scheduling_seconds),
                 watching(dataset, self._step),
             ):
-                for parcel in dataflow.results(dataset):
+                for parcel in dataflow.results(dataset, stages if self.placement.device == "cpu" else ()):
                     try:
                         self._take(parcel)
                     except Exception as error:  # Ray would kill the engines before they have stored their answers
@@ -137,12 +179,14 @@ class Chain:
         finally:
             self._queues.set({})
 
-    def _step(self, held: dict[str, int]) -> None:
+    def _step(self, held: dict[str, int]) -> Sizes | None:
         self._queues.update(held)
         if self._aborted.is_set():
             raise MmpipeError("The run was stopped.")
+        return None if self._new_sizes.empty() else self._new_sizes.get()
 
     def _take(self, parcel: Parcel) -> None:
+        self._moved = time.monotonic()
         with self._lock:
             if submission := next((each for each in self._submissions if parcel.order in each.waiting), None):
                 submission.take(parcel)

@@ -3,23 +3,26 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, Literal
 
 import ray
 from ray.exceptions import GetTimeoutError, NodeDiedError, RayTaskError, TaskUnschedulableError, WorkerCrashedError
-from ray.util.placement_group import placement_group, remove_placement_group
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from pipeline.config.nodes import FOR_ENCODERS, FOR_ENGINES, NODE_SETTINGS, declared_groups
+from pipeline.config.nodes import NODE_SETTINGS, ROLE_LABEL, declared_groups
 from pipeline.engines.memory import card_bytes
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
-from pipeline.planning.placement import Cluster, Placement
-from pipeline.runners.ray_internals import autoscaler_groups
+from pipeline.planning.placement import Cluster, Node
+from pipeline.runners.ray_internals import Watcher, autoscaler_groups
 
+RAY_SERIES = "2.61"  # the one whose private parts ray_internals knows
+LOOK_SECONDS = 2.0  # between looks at the nodes
 _UNLIMITED_NODES = 1000
 _PROBES = 5
 
@@ -27,6 +30,7 @@ _PROBES = 5
 @contextmanager
 def connected() -> Iterator[None]:
     """Use the caller's Ray, else a running cluster, else a local one. Leaves things as it found them."""
+    refuse_other_rays()
     if ray.is_initialized():
         yield
         return
@@ -34,12 +38,35 @@ def connected() -> Iterator[None]:
     for name, value in (NODE_SETTINGS | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}).items():
         os.environ.setdefault(name, value)
     try:
-        ray.init(include_dashboard=False)
+        _join()
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray installs its own
         yield
     finally:
         ray.shutdown()
+
+
+def refuse_other_rays() -> None:
+    named = "" if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "")
+    if ray.util.client.ray.is_connected() or named.startswith("ray://"):
+        raise ConfigError(
+            "mmpipe cannot run through Ray Client (a ray:// address), because Ray Data needs its driver inside the "
+            "cluster: send the job with `ray job submit`, or run it on the head node."
+        )
+    if not ray.__version__.startswith(f"{RAY_SERIES}."):
+        raise ConfigError(
+            f"mmpipe needs Ray {RAY_SERIES}, but this is Ray {ray.__version__}: install that version on every node."
+        )
+
+
+def _join() -> None:
+    try:
+        ray.init(include_dashboard=False)
+    except RuntimeError as error:
+        if not str(error).startswith("Version mismatch"):  # Ray gives it no type of its own
+            raise
+        found = " ".join(str(error).split())
+        raise ConfigError(f"The cluster and the driver must run the same Ray and Python. {found}.") from None
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -58,6 +85,26 @@ def wait_for_worker(seconds: float) -> None:
             ray.get(ray.remote(num_cpus=1)(lambda: None).remote(), timeout=seconds)
         except GetTimeoutError:
             raise MmpipeError(f"No node with a CPU joined within run.gpu_wait_seconds ({seconds:g} s).") from None
+
+
+def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
+    """It ends a dataset that has lost its last node with a CPU, or its last for one of these stages, for that long."""
+    looked = content = time.monotonic()
+
+    def watch(_: object) -> None:
+        nonlocal looked, content
+        if time.monotonic() - looked < LOOK_SECONDS:
+            return
+        looked, nodes = time.monotonic(), _live_nodes()
+        missing = [f"for the {stage}" for stage in stages if not any(_node(node).takes(stage) for node in nodes)]
+        if not any(node["Resources"].get("CPU") for node in nodes):
+            missing = ["with a CPU"]
+        if not missing:
+            content = looked
+        elif looked - content > seconds:
+            raise MmpipeError(f"No node {missing[0]} joined within run.gpu_wait_seconds ({seconds:g} s).")
+
+    return watch
 
 
 # A dead node is listed as alive for some seconds, and a task that is pinned to it fails once Ray knows.
@@ -84,18 +131,18 @@ def beside_engines(function: Callable[[], Any]) -> Any:
 
 
 def inspect_cluster() -> Cluster:
+    """As large as it can become."""
+    cluster = live_cluster()
+    possible = [Node(size) for size, most in declared_groups() or _growable_groups() for _ in range(most)]
+    if sum(node.gpus for node in possible) > cluster.gpus:
+        cluster = Cluster.of(possible, cluster.cpus, can_grow=True)
+    return replace(cluster, vllm=beside_engines(vllm_build), card_bytes=_smallest_card())
+
+
+def live_cluster() -> Cluster:
+    """The nodes that are up, without what only a task on them could tell."""
     nodes = _live_nodes()
-    counts = [int(node["Resources"].get("GPU", 0)) for node in nodes]
-    groups = declared_groups() or _growable_groups()
-    gpus = max(sum(counts), sum(size * most for size, most in groups))
-    return Cluster(
-        cpus=int(sum(node["Resources"].get("CPU", 0) for node in nodes)),
-        gpus=gpus,
-        node_gpus=max([*counts, *(size for size, _ in groups)]),
-        can_grow=gpus > sum(counts),
-        vllm=beside_engines(vllm_build),
-        card_bytes=_smallest_card(),
-    )
+    return Cluster.of([_node(node) for node in nodes], int(sum(node["Resources"].get("CPU", 0) for node in nodes)))
 
 
 @_again_if_a_node_dies
@@ -122,31 +169,8 @@ def require_shared(folders: dict[str, str]) -> None:
                 )
 
 
-def has_free_gpus(placement: Placement) -> bool:
-    wanted = sum(pool.gpus * pool.least for pool in (placement.engines, placement.encoders) if pool)
-    return ray.available_resources().get("GPU", 0) >= round(wanted, 3)
-
-
-def wait_for_gpus(placement: Placement, seconds: float) -> None:
-    """Reserve the smallest pools once and let go. That grows the cluster, or outwaits other jobs."""
-    engines, encoders = placement.engines, placement.encoders
-    if placement.spans_nodes:
-        bundles = [{"GPU": 1.0}] * int(engines.gpus * engines.least)
-    else:
-        bundles = [{"GPU": engines.gpus}] * engines.least if engines.gpus else []
-    places = [FOR_ENGINES] * len(bundles)
-    if encoders:
-        bundles += [{"GPU": encoders.gpus}] * encoders.least
-        places += [FOR_ENCODERS] * encoders.least
-    group = placement_group(bundles, bundle_label_selector=places)
-    try:
-        if not group.wait(seconds):
-            wanted = sum(bundle["GPU"] for bundle in bundles)
-            raise MmpipeError(
-                f"The job's {wanted:g} GPU(s) did not become free within run.gpu_wait_seconds ({seconds:g} s)."
-            )
-    finally:
-        remove_placement_group(group)
+def _node(node: dict[str, Any]) -> Node:
+    return Node(int(node["Resources"].get("GPU", 0)), node["Labels"].get(ROLE_LABEL))
 
 
 def _live_nodes() -> list[dict[str, Any]]:

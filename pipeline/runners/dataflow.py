@@ -13,17 +13,20 @@ import ray
 from ray.data import DataContext, Dataset
 from ray.exceptions import RayError
 
+from pipeline.config.run import RunConfig
 from pipeline.errors import MmpipeError
 from pipeline.io import tables
 from pipeline.media.isolation import isolated
+from pipeline.runners.cluster import deadline_for_nodes
 from pipeline.runners.processes import freeze_imports, keep_freed_memory
-from pipeline.runners.ray_internals import task_is_retried
+from pipeline.runners.ray_internals import task_is_retried, watching
 from pipeline.stages.parcels import pack, unpack
 
 # A column to shuffle by, and what to do with each partition.
 Step = tuple[str, Callable[[pa.Table], Any]]
 
 _in_process = ContextVar("in_process", default=False)
+node_wait_seconds = ContextVar("node_wait_seconds", default=RunConfig.gpu_wait_seconds)
 
 
 @contextmanager
@@ -74,11 +77,15 @@ def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa
         freeze_imports()
 
 
-def results(dataset: Dataset) -> Generator[Any, None, None]:
-    """Run a dataset of packed values. A worker's error is raised as itself, if it is one of ours or an OSError."""
+def results(dataset: Dataset, stages: Sequence[str] = ()) -> Generator[Any, None, None]:
+    """Run a dataset of packed values. A worker's error is raised as itself, if it is one of ours or an OSError.
+
+    It fails if for too long there is no node with a CPU, or none for one of the `stages`.
+    """
     try:
-        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from unpack(block) if len(block) else ()
+        with watching(dataset, deadline_for_nodes(node_wait_seconds.get(), stages)):
+            for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                yield from unpack(block) if len(block) else ()
     except RayError as error:
         cause = getattr(error, "cause", None)
         if isinstance(cause, MmpipeError | OSError):

@@ -11,6 +11,7 @@ from pipeline.engines import EngineSpec, engine_class
 from pipeline.planning.placement import Cluster, Placement
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
+from pipeline.runners.ray_internals import Sizes
 from pipeline.stages.group import Work
 from pipeline.stages.load import PARCEL_BYTES, PARCEL_PATCHES
 from pipeline.stages.parcels import Order
@@ -57,6 +58,11 @@ def queue_bytes(job: Job, placement: Placement) -> int:
     for_engines = 2 * job.engine.queue_mib * placement.engines.most
     for_encoders = PACES[placement.device].encoder_queue_mib * placement.encoders.most if placement.encoders else 0
     return (job.run.queue_mib or for_engines + for_encoders) << 20
+
+
+def sizes(job: Job, cluster: Cluster, placement: Placement) -> Sizes:
+    soft = queue_bytes(job, placement) * 3 // 4  # Ray lets the tasks that are running finish past its limit
+    return Sizes(readers(cluster, placement), placement.engines.least, placement.engines.most, soft)
 
 
 def engine_calls(job: Job, placement: Placement) -> int:

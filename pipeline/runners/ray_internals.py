@@ -1,8 +1,11 @@
 """Everything of Ray's that mmpipe needs and that has no public call. A test is named after each function."""
 
 import itertools
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -11,11 +14,24 @@ from ray.data import Dataset, ExecutionResources
 from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
-Watcher = Callable[[dict[str, int]], None]  # takes each operator's name and the bytes of its blocks in the object store
 
-_LEAST_CPUS = 2
-_WATCHER = "mmpipe_watcher"
-_watchers: dict[int, Watcher] = {}  # a dataset's context travels to the workers, so it holds only a number
+@dataclass(frozen=True)
+class Sizes:
+    """For a dataset that has one stage with a limit on its tasks, and ends in a pool of actors."""
+
+    tasks: int
+    least_actors: int
+    most_actors: int
+    queue_bytes: int
+
+
+# It takes each operator's name and the bytes of its blocks in the object store, and may return new sizes.
+Watcher = Callable[[dict[str, int]], Sizes | None]
+
+# The GPUs are no limit of Ray Data's to keep: each actor waits for its own placement group.
+_LEAST_SHARE = ExecutionResources(cpu=2, gpu=1 << 20)
+_WATCHERS = "mmpipe_watchers"
+_watchers: dict[int, Watcher] = {}  # a dataset's context travels to the workers, so it holds only numbers
 _numbers = itertools.count()
 
 
@@ -32,30 +48,56 @@ def scheduling_every(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def watching(dataset: Dataset, watcher: Watcher) -> Iterator[None]:
-    """Call it at every step of the dataset's scheduler. An exception that it raises ends the dataset.
-
-    The dataset also keeps a share of the CPUs, however many others are running.
-    """
+    """Call it at every step of the dataset's scheduler. An exception that it raises ends the dataset."""
     _watchers[number := next(_numbers)] = watcher
-    dataset.context.set_config(_WATCHER, number)
-    dataset.context.custom_execution_callback_classes.append(_Callback)
+    if not (others := dataset.context.get_config(_WATCHERS, ())):
+        dataset.context.custom_execution_callback_classes.append(_Watch)
+    dataset.context.set_config(_WATCHERS, (*others, number))
     try:
         yield
     finally:
         del _watchers[number]
 
 
-class _Callback(ExecutionCallback):
+class _Watch(ExecutionCallback):
+    def on_execution_step(self, executor: Any) -> None:
+        held = {operator.name: operator.metrics.obj_store_mem_used for operator in executor._topology}
+        for watcher in filter(None, map(_watchers.get, executor._data_context.get_config(_WATCHERS))):
+            if sizes := watcher(held):
+                _resize(executor, sizes)
+
+
+def _resize(executor: Any, sizes: Sizes) -> None:
+    pool = [pool for operator in executor._topology for pool in operator.get_autoscaling_actor_pools()][-1]
+    least, most = sizes.least_actors, sizes.most_actors
+    pool._config = replace(pool._config, min_size=least, initial_size=least, max_size=most)
+    [caps] = [policy._concurrency_caps for policy in executor._backpressure_policies if policy.name == "ConcurrencyCap"]
+    for operator in caps:
+        if caps[operator] < math.inf:
+            caps[operator] = operator._max_concurrency = sizes.tasks
+    executor._options.resource_limits = ExecutionResources.for_limits(object_store_memory=sizes.queue_bytes)
+
+
+def keep_share(dataset: Dataset) -> None:
+    """Ray divides each node among all live datasets, and rounds down.
+
+    It lets one that gets no CPU go on only while none of its tasks is running, and ours has one that waits for work.
+    """
+    dataset.context.custom_execution_callback_classes.append(_KeepShare)
+
+
+class _KeepShare(ExecutionCallback):
     def before_execution_starts(self, executor: Any) -> None:
-        # Ray divides each node's CPUs among all live datasets, and rounds down. It lets one that gets none go on only
-        # while none of its tasks is running, and ours always has one that waits for work.
         manager = executor._resource_manager
         share = manager._get_total_resources
-        manager._get_total_resources = lambda: share().max(ExecutionResources(cpu=_LEAST_CPUS))
+        manager._get_total_resources = lambda: share().max(_LEAST_SHARE)
 
-    def on_execution_step(self, executor: Any) -> None:
-        if watcher := _watchers.get(executor._data_context.get_config(_WATCHER)):
-            watcher({operator.name: operator.metrics.obj_store_mem_used for operator in executor._topology})
+
+def map_with_own_options(dataset: Dataset, actor: type, own: Callable[[], dict[str, Any]], **options: Any) -> Dataset:
+    """`own` is called for each new actor. It is deprecated, but nothing else gives each its own placement group."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args_fn` is deprecated")
+        return dataset.map_batches(actor, ray_remote_args_fn=own, **options)
 
 
 @cache

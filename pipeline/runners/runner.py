@@ -1,9 +1,11 @@
 """Where encoders and engines live: in one chain on Ray Data, for a run or for a whole session."""
 
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 
 import ray
@@ -12,14 +14,16 @@ from pipeline.engines import engine_class
 from pipeline.engines.base import EngineSpec
 from pipeline.engines.memory import weight_bytes
 from pipeline.engines.vllm.settings import why_no_hidden_states
+from pipeline.errors import ConfigError, MmpipeError
 from pipeline.models.base import Family
-from pipeline.planning.placement import Placement, place
+from pipeline.planning.placement import Cluster, Placement, can_start, place
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
-from pipeline.runners import cluster, specs
+from pipeline.runners import cluster, dataflow, specs
 from pipeline.runners.chain import Chain
 from pipeline.runners.logs import logs_to
 from pipeline.runners.ray_internals import before_shutdown
+from pipeline.runners.reservation import Reservation, has_free_gpus
 from pipeline.stages.group import Work
 from pipeline.stages.parcels import Parcel
 from pipeline.state.folder import StateFolder
@@ -32,12 +36,13 @@ class Runner:
 
     _local = False
     _chain: Chain | None = None
+    _planned: Placement | None = None  # what the chain was asked for, before nodes came or went
 
     def join(self, resolved: ResolvedJob, state: StateFolder, stack: ExitStack) -> None:
         """Join Ray until the stack closes."""
         stack.enter_context(cluster.connected())
         stack.callback(self.unload)
-        cluster.wait_for_worker(resolved.job.run.gpu_wait_seconds)
+        _wait_for_worker(resolved)
         cluster.require_shared({"output.uri": state.root, "output.state": state.answers_root})
 
     def cpus(self) -> int:
@@ -45,13 +50,9 @@ class Runner:
 
     def place(self, resolved: ResolvedJob, say: Callable[[str], None]) -> Placement:
         """Make the `auto` choices, and refuse a job that does not fit the cluster."""
-        family, job = resolved.family, resolved.job
-        self._cluster = cluster.inspect_cluster()
-        lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
-        placement = place(job, self._cluster, family.has_tower, lacks, weight_bytes(family), family.stock_by_default)
-        family.check_parallel(*job.engine.ranks)
-        cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(resolved, placement)))
-        if not (self._chain and self._chain.placement == placement):
+        self._cluster, self._say = cluster.inspect_cluster(), say
+        placement = _checked_placement(resolved, self._cluster)
+        if not (self._chain and placement in (self._planned, self._chain.placement)):
             several = f", {placement.engines_on_gpu} on each" * (placement.engines_on_gpu > 1)
             say(f"Engine: {placement.backend} on the {placement.device.upper()}{several} ({placement.backend_reason})")
             say(f"Encoder mode: {placement.mode} ({placement.mode_reason})")
@@ -59,17 +60,24 @@ class Runner:
 
     def start_early(self, resolved: ResolvedJob, state: StateFolder, placement: Placement) -> None:
         """Let the actors import while the first shards are indexed, unless that would wait for GPUs or add nodes."""
-        if not self._chain and cluster.has_free_gpus(placement):
-            self._start(resolved, state, placement)
+        if not self._chain and has_free_gpus(placement):
+            with ExitStack() as held:
+                reservation = held.enter_context(closing(Reservation(placement)))
+                if reservation.wait(cluster.LOOK_SECONDS):
+                    _unload_sessions()
+                    self._chain, self._planned = Chain(resolved, state, reservation, self._local), placement
+                    held.pop_all()
 
     def serves(self, resolved: ResolvedJob, placement: Placement, work: Sequence[tuple[Shard, Work]]) -> bool:
         """Whether `submit` would leave the loaded engines, and the work that they hold, alone."""
         if not (chain := self._chain):
             return True
-        wanted = specs.engine_spec(resolved, placement, [part for _, part in work])
+        if chain.displaced or chain.model != resolved.job.model or placement not in (self._planned, chain.placement):
+            return False
+        wanted = specs.engine_spec(resolved, chain.placement, [part for _, part in work])
         fits = chain.spec is None or resolved.job.only_embeds or specs.serves(chain.spec, wanted)
         has_tower = chain.spec is None or chain.spec.max_media or not wanted.max_media
-        return (chain.model, chain.placement) == (resolved.job.model, placement) and bool(fits and has_tower)
+        return bool(fits and has_tower)
 
     def submit(
         self,
@@ -83,12 +91,14 @@ class Runner:
     ) -> Future[float]:
         """As Chain.submit. `more` says that further waves follow."""
         if not self.serves(resolved, placement, work):
+            if self._chain and self._chain.displaced:
+                self._say("A node was lost and nothing took its place, so the job goes on with the GPUs that are left.")
+                self._cluster = replace(self._cluster, can_grow=False)
             self.unload()
         chain = self._chain or self._start(resolved, state, placement)
         if chain.spec is None:
-            chain.load(
-                self._with_room(resolved, specs.engine_spec(resolved, placement, [part for _, part in work]), more)
-            )
+            spec = specs.engine_spec(resolved, chain.placement, [part for _, part in work])
+            chain.load(self._with_room(resolved, spec, more))
         return chain.submit(resolved, run, work, report)
 
     def end_run(self) -> None:
@@ -104,10 +114,42 @@ class Runner:
 
     def _start(self, resolved: ResolvedJob, state: StateFolder, placement: Placement) -> Chain:
         _unload_sessions()  # a cell that runs twice would wait for the GPUs that its first run holds
-        if placement.device == "gpu":
-            cluster.wait_for_gpus(placement, resolved.job.run.gpu_wait_seconds)
-        self._chain = Chain(resolved, state, self._cluster, placement, self._local)
+        seconds, started, said = resolved.job.run.gpu_wait_seconds, time.monotonic(), None
+        with ExitStack() as held:
+            reservation = None
+            while True:
+                fitting = placement if self._cluster.can_grow else self._on_what_is_left(resolved, placement)
+                if not (reservation and reservation.placement == fitting):
+                    held.close()
+                    reservation = held.enter_context(closing(Reservation(fitting)))
+                if reservation.wait(cluster.LOOK_SECONDS):
+                    break
+                if time.monotonic() - started > seconds:
+                    raise MmpipeError(
+                        f"The job needs {reservation}, which did not become free within run.gpu_wait_seconds "
+                        f"({seconds:g} s)."
+                    )
+                if said != (said := f"Waiting for {reservation}, for up to {seconds:g} s."):
+                    self._say(said)
+            if fitting.mode_reason != placement.mode_reason:
+                self._say(f"Encoder mode: {fitting.mode} ({fitting.mode_reason})")
+            self._chain, self._planned = Chain(resolved, state, reservation, self._local), placement
+            held.pop_all()
         return self._chain
+
+    def _on_what_is_left(self, resolved: ResolvedJob, placement: Placement) -> Placement:
+        """If not even one engine and one encoder fit as planned, they may fit in another way, as on one GPU."""
+        job, left = resolved.job, cluster.live_cluster()
+        if left.gpus and not can_start(job, placement, left):
+            engine = replace(job.engine, backend=placement.backend, replicas=None)
+            smallest = replace(resolved, job=replace(job, engine=engine, encoder=replace(job.encoder, replicas=1)))
+            left = replace(left, vllm=self._cluster.vllm, card_bytes=self._cluster.card_bytes)
+            with suppress(ConfigError):
+                fitting = _checked_placement(smallest, left)
+                most = placement.engines.most // placement.engines_on_gpu * fitting.engines_on_gpu
+                least = min(fitting.engines.least, most)
+                return replace(fitting, engines=replace(fitting.engines, least=least, most=most))
+        return placement
 
 
 class SessionRunner(Runner):
@@ -126,7 +168,7 @@ class SessionRunner(Runner):
             self._ray.enter_context(cluster.connected())
         if self._chain and not self._chain.running:
             self.unload()
-        cluster.wait_for_worker(resolved.job.run.gpu_wait_seconds)
+        _wait_for_worker(resolved)
 
     def place(self, resolved: ResolvedJob, say: Callable[[str], None]) -> Placement:
         chain = self._chain
@@ -153,6 +195,20 @@ class SessionRunner(Runner):
 def _unload_sessions() -> None:
     for session in list(_sessions):
         session.unload()
+
+
+def _wait_for_worker(resolved: ResolvedJob) -> None:
+    dataflow.node_wait_seconds.set(resolved.job.run.gpu_wait_seconds)
+    cluster.wait_for_worker(resolved.job.run.gpu_wait_seconds)
+
+
+def _checked_placement(resolved: ResolvedJob, nodes: Cluster) -> Placement:
+    family, job = resolved.family, resolved.job
+    lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
+    placement = place(job, nodes, family.has_tower, lacks, weight_bytes(family), family.stock_by_default)
+    family.check_parallel(*job.engine.ranks)
+    cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(resolved, placement)))
+    return placement
 
 
 def _check_engine(family: Family, spec: EngineSpec) -> None:

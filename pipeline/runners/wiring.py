@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -11,13 +12,15 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset, ExecutionResources, TaskPoolStrategy
 
 from pipeline.config.engine import NO_ENGINE
-from pipeline.config.nodes import FOR_ENCODERS, FOR_ENGINES, FOR_READERS
+from pipeline.config.nodes import nodes_for
 from pipeline.engines import engine_class
 from pipeline.planning.placement import Cluster, Placement, Pool
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.runners import dataflow, pacing
 from pipeline.runners.actors import EncoderActor, EngineActor
 from pipeline.runners.cluster import on_this_node
+from pipeline.runners.ray_internals import keep_share, map_with_own_options
+from pipeline.runners.reservation import Reservation
 from pipeline.runners.specs import engine_spec
 from pipeline.stages.encode import Encoder, let_idle_threads_sleep
 from pipeline.stages.generate import Generator
@@ -26,39 +29,47 @@ from pipeline.stages.parcels import pack, unpack
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 
+_BUSY = 0.9  # of a pool's places for parcels, at which it grows. Ray's own threshold is above 1, which ours never reach
+
 
 def wire(
-    resolved: ResolvedJob, state: StateFolder, cluster: Cluster, placement: Placement, coordinator: Any, local: bool
+    resolved: ResolvedJob, state: StateFolder, cluster: Cluster, reservation: Reservation, coordinator: Any, local: bool
 ) -> Dataset:
     """It runs until the coordinator closes. `local` says that only the driver's node sees the input and the state."""
-    pace = pacing.PACES[placement.device]
+    placement = reservation.placement
+    pace, sizes = pacing.PACES[placement.device], pacing.sizes(resolved.job, cluster, placement)
     # A block size of one byte keeps each parcel in a block, and so in a task, of its own.
     with dataflow.data_context(target_max_block_size=1) as context:
         context.memory_usage_poll_interval_s = None  # or each task starts a thread to measure itself
         context.issue_detectors_config.detectors = []  # they take a stage that waits for orders to have hung
-        # Ray lets the tasks that are running finish past its limit.
-        soft = pacing.queue_bytes(resolved.job, placement) * 3 // 4
-        context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=soft)
+        context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=sizes.queue_bytes)
+        # A pool never shrinks, since an actor that left in a lull would have to load its weights again.
+        context.autoscaling_config = replace(
+            context.autoscaling_config,
+            actor_pool_util_upscaling_threshold=_BUSY,
+            actor_pool_util_downscaling_threshold=-1,
+        )
         dataset = dataflow.from_values([None])
 
     # Readers and actors reserve no CPU, so that they never starve the resizing. That also keeps Ray from
     # fusing the stages.
     dataset = dataflow.map_blocks(dataset, _orders, coordinator, **on_this_node())
-    readers = TaskPoolStrategy(size=pacing.readers(cluster, placement))
-    where = on_this_node() if local else {"num_cpus": 0, "label_selector": FOR_READERS}
+    readers = TaskPoolStrategy(size=sizes.tasks)
+    where = on_this_node() if local else {"num_cpus": 0, "label_selector": nodes_for("readers")}
     dataset = dataflow.map_blocks(dataset, _fetch, MediaReader(state, pace.parcel_patches), compute=readers, **where)
     preparer = Preparer(resolved, for_tower=placement.encoders is not None)
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, preparer, num_cpus=pacing.cpus_to_prepare(placement))
 
     if encoders := placement.encoders:
         encoder = partial(_start_encoder, resolved, placement, coordinator)
-        options = {"num_gpus": encoders.gpus, "label_selector": FOR_ENCODERS}
-        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, pace.encoder_calls, options)
+        dataset = _map_actors(dataset, EncoderActor, encoder, encoders, pace.encoder_calls, reservation.for_encoder)
 
     store = partial(_store_through, coordinator, state.answers) if local else AnswerStore(state.answers).add
     engine = partial(_start_engine, resolved, placement, coordinator, store)
     calls = pacing.engine_calls(resolved.job, placement)
-    return _map_actors(dataset, EngineActor, engine, placement.engines, calls, _engine_options(placement))
+    dataset = _map_actors(dataset, EngineActor, engine, placement.engines, calls, reservation.for_engine)
+    keep_share(dataset)
+    return dataset
 
 
 def _orders(_: pa.Table, coordinator: Any) -> Iterator[pa.Table]:
@@ -99,21 +110,13 @@ def _store_through(coordinator: Any, uri: str, answers: pa.Table) -> None:
     ray.get(coordinator.store.remote(uri, answers))
 
 
-def _engine_options(placement: Placement) -> dict[str, Any]:
-    if not placement.spans_nodes:
-        return {"num_gpus": placement.engines.gpus, "label_selector": FOR_ENGINES}
-    # Its GPUs are in its own placement group, but vLLM must start beside one.
-    gpu_nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-    return {"num_gpus": 0, "label_selector": {"ray.io/node-id": f"in({','.join(gpu_nodes)})"} | FOR_ENGINES}
-
-
 def _map_actors(
     dataset: Dataset,
     actor: type,
     build: Callable[[], object],
     pool: Pool,
     calls: int,
-    options: dict[str, Any],
+    options: Callable[[], dict[str, Any]],
 ) -> Dataset:
     strategy = ActorPoolStrategy(
         min_size=pool.least,
@@ -122,12 +125,13 @@ def _map_actors(
         max_tasks_in_flight_per_actor=calls,
         enable_true_multi_threading=True,
     )
-    return dataset.map_batches(
+    return map_with_own_options(
+        dataset,
         actor,
+        options,
         fn_constructor_args=(build,),
         batch_size=1,
         batch_format="pyarrow",
         compute=strategy,
         num_cpus=0,
-        **options,
     )

@@ -1,6 +1,7 @@
 """What the engines of one run must remember across their own deaths."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable
 from typing import Any
@@ -14,7 +15,7 @@ class Ledger:
         self._answered = False
         self._set_aside = 0
         self._stopping = False
-        self._engines: set[str] = set()
+        self._beats: dict[str, float] = {}  # when each engine was last heard of
         self._resolved_jobs: dict[str, ResolvedJob] = {}
 
     def call(self, method: str, *arguments: object) -> Awaitable[Any]:
@@ -42,14 +43,14 @@ class Ledger:
 
     def beat(self, engine: str, answered: bool) -> bool:
         """Returns whether the run is stopping."""
-        self._engines.add(engine)
+        self._beats[engine] = time.monotonic()
         self._answered |= answered
         return self._stopping
 
     def leave(self, engine: str) -> None:
-        self._engines.discard(engine)
+        self._beats.pop(engine, None)
 
-    def stop(self) -> int:
-        """Returns how many engines have yet to store their answers and leave."""
+    def stop(self, seconds: float) -> int:
+        """Returns how many engines have yet to store their answers and leave. One silent for that long is dead."""
         self._stopping = True
-        return len(self._engines)
+        return sum(time.monotonic() - beat < seconds for beat in self._beats.values())

@@ -1,34 +1,49 @@
-"""After any kills, a rerun's output equals an undisturbed run's. The rounds on S3 also stop the store."""
+"""Whatever is killed or fails, the output ends equal to a clean run's. `pytest -s` shows the work that was redone."""
 
 import pytest
 
-from tests.support.chaos import Chaos, add_worker, two_nodes
+from tests.support.chaos import soak
 
 pytestmark = [pytest.mark.ray, pytest.mark.s3]
+
+KILLS = {"kill_driver": 1, "kill_engine": 1, "kill_encoder": 1, "kill_task": 1, "replace_node": 1}
+SHORT = KILLS | {"outage": 1, "lost_reply": 1, "throttle": 1, "fill_disk": 1}
+FULL = {"kill_driver": 6, "kill_engine": 24, "kill_encoder": 8, "kill_task": 24, "replace_node": 6, "lose_node": 2}
+FULL |= {"outage": 40, "lost_reply": 40, "throttle": 46, "fill_disk": 4}
+HELD = 32  # requests that two engines can have answered and not yet stored or handed on
 
 
 @pytest.fixture(scope="module")
 def chaos(store, tmp_path_factory, cheap_model):
-    with two_nodes() as cluster:
-        yield Chaos(cluster, tmp_path_factory.mktemp("chaos"), cheap_model)
+    with soak(tmp_path_factory.mktemp("soak"), cheap_model, store, shards=12) as started:
+        yield started
 
 
-def test_the_undisturbed_run_is_right(chaos, oracle):
+def test_the_clean_run_is_right(chaos, oracle):
     assert len(chaos.reference) == 720
     assert all(oracle.matches(row["caption"], row["number"]) for row in chaos.reference)
 
 
-@pytest.mark.parametrize(("seed", "place"), [pytest.param(1, "local", marks=pytest.mark.long), (2, "s3")])
-def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, place):
-    if place == "s3":
-        chaos.round(seed, f"{store.uri}/{seed}", store)
-    else:
-        chaos.round(seed, str(tmp_path / "out"))
+@pytest.mark.parametrize(
+    ("seed", "faults", "place"),
+    [
+        pytest.param(2, SHORT, "s3", id="short"),
+        pytest.param(1, KILLS | {"fill_disk": 1}, "folder", id="folder", marks=pytest.mark.long),
+        pytest.param(3, FULL, "s3", id="full", marks=[pytest.mark.long, pytest.mark.timeout(2400)]),
+    ],
+)
+def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, faults, place):
+    cost = chaos.run(seed, faults, f"{store.uri}/{seed}" if place == "s3" else tmp_path)
+    print(f"Equal to a clean run after {sum(faults.values())} faults: {cost}")
+    losses = cost.get("failed_runs", 0) + sum(
+        count for name, count in faults.items() if name in KILLS or "node" in name
+    )
+    assert cost["requests_redone"] <= HELD * losses
 
 
 @pytest.mark.long
 def test_a_run_starts_while_a_dead_node_is_still_listed(chaos, tmp_path):
-    [node] = chaos.cluster.worker_nodes
-    add_worker(chaos.cluster)
-    chaos.cluster.remove_node(node, allow_graceful=False)
-    assert len(chaos.finish(str(tmp_path / "out"))) == 720
+    lost, chaos.workers[0] = chaos.workers[0], None
+    chaos.replace_nodes()
+    chaos.nodes.lose(lost)
+    assert len(chaos.clean_run(str(tmp_path / "out"))) == 720

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pipeline.checks.agreement import TOLERANCES
 from pipeline.checks.local_answers import answer_cases, make_prompts
@@ -167,38 +168,12 @@ def test_rays_one_thread_is_not_taken_for_the_users_choice(actor, monkeypatch):
         assert ray.get(made.call.remote(cpu_threads, SPEC)) == expected
 
 
-def groups():
-    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-
-
-@pytest.mark.parametrize("ending", [pytest.param("failure", marks=pytest.mark.long), "kill"])
-def test_an_engine_that_spans_nodes_removes_its_placement_group(actor, llama, ending):
+@pytest.mark.long
+def test_an_engine_that_spans_nodes_gives_vllm_its_placement_group(actor, llama):
     """The CPU build has no Ray executor, so this start gets as far as being refused by it."""
-    engine, pid = actor()
+    group = ray.util.placement_group([{"GPU": 1}] * FAKE_GPUS)
+    engine, _ = actor(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0))
     config = EngineConfig("vllm", tensor_parallel=FAKE_GPUS)
-    start = engine.start.remote(llama[0], replace(SPEC, config=config, spans_nodes=True))
-    (group,) = wait_for(lambda: [group for group in groups() if group["state"] == "CREATED"])
-    assert list(group["bundles"].values()) == [{"GPU": 1}] * FAKE_GPUS
-    if ending == "kill":
-        time.sleep(1)
-        os.kill(pid, signal.SIGKILL)
-    else:
-        with pytest.raises(EngineDeadError, match="cpu does not support ray"):
-            ray.get(start)
-    wait_for(lambda: not groups())
-
-
-def test_a_restarted_actor_removes_the_group_that_it_left(actor):
-    def claim():
-        from pipeline.engines.vllm.gpu_group import GpuGroup
-
-        placement = GpuGroup(FAKE_GPUS)
-        placement.fetch_everywhere(lambda: ["/models"])
-        return placement.group
-
-    restarting, pid = actor(max_restarts=1, max_task_retries=-1)
-    first = ray.get(restarting.call.remote(claim))
-    os.kill(pid, signal.SIGKILL)
-    second = ray.get(restarting.call.remote(claim), timeout=120)
-    assert [group["placement_group_id"] for group in groups()] == [second.id.hex()] != [first.id.hex()]
-    ray.util.remove_placement_group(second)
+    with pytest.raises(EngineDeadError, match="cpu does not support ray"):
+        ray.get(engine.start.remote(llama[0], replace(SPEC, config=config, spans_nodes=True)))
+    ray.util.remove_placement_group(group)

@@ -2,9 +2,11 @@
 
 import os
 import threading
+import time
 
 import pytest
 import ray
+from ray.data import ActorPoolStrategy, TaskPoolStrategy
 
 from pipeline.runners import dataflow, ray_internals
 
@@ -36,6 +38,31 @@ def test_watching_sees_the_operators_and_can_end_a_dataset():
         dataset = dataflow.map_blocks(dataflow.from_values([-1]), dataflow.on_values, abs)
     with ray_internals.watching(dataset, watcher), pytest.raises(LookupError, match="seen"):
         list(dataflow.results(dataset))
+
+
+def test_a_watcher_can_resize_a_dataset_whose_actors_each_have_their_own_options(tmp_path):
+    def meet(block, folder):
+        """It returns only once two processes are here."""
+        (folder / str(os.getpid())).touch()
+        while len(list(folder.iterdir())) < 2:
+            time.sleep(0.02)
+        return block
+
+    class Meeting:
+        def __call__(self, block):
+            return meet(block, tmp_path / "actors")
+
+    (tmp_path / "tasks").mkdir(), (tmp_path / "actors").mkdir()
+    asked = []
+    with dataflow.data_context(target_max_block_size=1):
+        dataset = dataflow.from_values([1, 2])
+    dataset = dataflow.map_blocks(dataset, meet, tmp_path / "tasks", compute=TaskPoolStrategy(size=1))
+    one = ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=1)
+    options = {"compute": one, "batch_size": 1, "batch_format": "pyarrow", "num_cpus": 0}
+    dataset = ray_internals.map_with_own_options(dataset, Meeting, lambda: asked.append(1) or {}, **options)
+    with ray_internals.watching(dataset, lambda _: ray_internals.Sizes(2, 2, 2, 1 << 28)):
+        assert sorted(dataflow.results(dataset)) == [1, 2]
+    assert len(asked) >= 2
 
 
 def test_task_is_retried_only_after_a_worker_died(tmp_path):

@@ -1,15 +1,11 @@
-"""Runs a job on a two-node Ray cluster while killing its parts at seeded moments.
+"""A soak: jobs on four Ray nodes and an S3 server, with faults in a seeded order, must end as a clean run does."""
 
-A longer run than the tests make: python -m tests.support.chaos --rounds 8
-"""
-
-import argparse
+import asyncio
+import errno
 import io
 import json
 import os
 import random
-import shutil
-import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -22,30 +18,13 @@ import pytest
 
 from pipeline.io import storage
 from pipeline.stages import output
-from pipeline.state.folder import StateFolder
-from pipeline.state.lease import live_holder
-from tests.support.jobs import run_command, save_job, stand_in_job, start_command, wait_for, write_shard
+from tests.support.jobs import save_job, stand_in_job, wait_for, write_shard
+from tests.support.nodes import head_node
+from tests.support.relay import relay_to
+from tests.support.stand_in import StandIn, requests_seen
 
-SHARDS = 12
-FAULTS = ("driver", "encoder", "engine", "node")
-
-
-@contextmanager
-def two_nodes():
-    """The head has no CPUs, so the worker node runs every task."""
-    from ray.cluster_utils import Cluster
-
-    head = {"num_cpus": 0, "object_store_memory": 1 << 28, "_system_config": {"health_check_period_ms": 1000}}
-    cluster = Cluster(initialize_head=True, head_node_args=head)
-    try:
-        add_worker(cluster)
-        yield cluster
-    finally:
-        cluster.shutdown()
-
-
-def add_worker(cluster):
-    cluster.add_node(num_cpus=2, object_store_memory=1 << 28)
+SHAPES = ({"cpus": 2}, {"gpus": 2}, {"gpus": 1})
+STORE_FAULTS = ("outage", "lost_reply", "throttle")
 
 
 def read_rows(uri):
@@ -55,159 +34,195 @@ def read_rows(uri):
     return sorted(pa.concat_tables(parts).to_pylist(), key=lambda row: row["row_id"]) if parts else []
 
 
-class Chaos:
-    def __init__(self, cluster, folder, model):
-        self.cluster, self.folder = cluster, folder
-        for shard in range(SHARDS):
-            write_shard(folder / f"in/{shard}.parquet", list(range(40 * shard, 40 * shard + 60)))
-        job = stand_in_job(folder, model, run={"lease_seconds": 0.6, "partition_rows": 400})
-        self.job = save_job(folder, job)
-        self.kills, self.tickets = Counter(), folder / "tickets"
-        self.reference = self.finish(str(folder / "undisturbed"))
+class Paced(StandIn):
+    """It follows two files in the folder `engine.args.signals`, `slow` and `full`. It notes each refused write."""
 
-    def options(self):
-        return {"env": os.environ | {"RAY_ADDRESS": self.cluster.address}}
+    async def start(self):
+        await super().start()
+        self.signals, fsync = Path(self.args["signals"]), os.fsync
 
-    def finish(self, uri):
-        result = run_command("run", self.job, "--output", uri, **self.options())
-        assert result.returncode == 0, result.stderr
-        assert output.SUCCESS in storage.list_names(uri)
+        def fsync_unless_full(descriptor):
+            if (self.signals / "full").exists():
+                (self.signals / "refused").touch()
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            fsync(descriptor)
+
+        os.fsync = fsync_unless_full
+
+    async def generate(self, prompt, sampling):
+        if (self.signals / "slow").exists():
+            await asyncio.sleep(0.5)
+        return await super().generate(prompt, sampling)
+
+
+class Finished(Exception):
+    """The job ended before the next fault could strike."""
+
+
+@contextmanager
+def soak(folder, model, store, shards):
+    """Each shard has 60 rows, of which 20 repeat pictures of the one before."""
+    for shard in range(shards):
+        write_shard(folder / "shard.parquet", list(range(40 * shard, 40 * shard + 60)))
+        storage.write_bytes(f"{store.uri}/{folder.name}/{shard}.parquet", (folder / "shard.parquet").read_bytes())
+    # Short queues keep every stage at work to the end, and small partitions make it shuffle.
+    run = {"lease_seconds": 6, "partition_rows": 400, "wave_shards": 4, "queue_mib": 2}
+    arguments = {"capacity": 4, "flush_seconds": 0.5, "signals": str(folder)}
+    engine = {"backend": f"{__name__}:Paced", "replicas": [1, 2], "queue_mib": 64, "args": arguments}
+    sections = {"input": {"uri": f"{store.uri}/{folder.name}"}, "encoder": {"mode": "pool"}}
+    job = save_job(folder, stand_in_job(folder, model, run=run, engine=engine, **sections))
+    with relay_to(store.env["AWS_ENDPOINT_URL"]) as relay, head_node({"AWS_ENDPOINT_URL": relay.url}) as nodes:
+        yield Soak(nodes, relay, folder, job)
+
+
+class Soak:
+    """It plays the operator too, who runs a failed job again. Only a failing store or disk may fail one."""
+
+    def __init__(self, nodes, relay, folder, job):
+        self.nodes, self.relay, self.folder, self.job = nodes, relay, folder, job
+        self.workers = [nodes.add(**shape) for shape in SHAPES]
+        self.jobs = 0
+        self.reference = self.clean_run(str(folder / "clean"))
+
+    def clean_run(self, uri):
+        self.begin(uri)
+        with self.driver:
+            self.driver.finish()
         return read_rows(uri)
 
-    def round(self, seed, uri, store=None):
-        """One of each fault in a seeded order, then a writer's death, then a rerun that must match."""
-        self.random, self.uri, self.store = random.Random(seed), uri, store
-        faults = [*FAULTS, *(["store"] if store else [])]
-        self.random.shuffle(faults)
-        self.tickets.mkdir()  # the engine answers only what is let through, so the job outlasts the faults
+    def run(self, seed, faults, root):
+        """Strike that many times with each kind of fault, in as many jobs as it takes. Returns what that cost."""
+        self.random, self.cost = random.Random(seed), Counter()
+        waiting = list(Counter(faults).elements())
+        self.random.shuffle(waiting)
+        while waiting:
+            (self.folder / "slow").touch()
+            self.begin(f"{root}/{self.jobs}")
+            try:
+                with suppress(Finished):
+                    while waiting:
+                        started = time.monotonic()
+                        self.strike(waiting[-1])
+                        print(f"{len(waiting)}: {waiting.pop()} in {time.monotonic() - started:.1f} s", flush=True)
+                    (self.folder / "slow").unlink()
+                    self.wait(lambda: False)
+            finally:
+                self.driver.kill()
+            self.check()
+            self.replace_nodes()
+        return dict(self.cost)
+
+    def begin(self, uri):
+        self.jobs += 1
+        self.uri, self.log = uri, self.folder / f"seen-{self.jobs}"
         self.start()
-        try:
-            for fault in [*faults, "writer"]:
-                getattr(self, f"kill_{fault}")()
-                rows = [row["row_id"] for row in read_rows(uri)]
-                assert len(rows) == len(set(rows))
-            if self.random.random() < 0.5:
-                self.kill_driver(restart=False)
-            else:
-                _, stderr = self.driver.communicate(timeout=300)
-                assert self.driver.returncode == 0, stderr
-        finally:
-            self.driver.kill()
-            self.driver.communicate()
-            shutil.rmtree(self.tickets, ignore_errors=True)
-        for row, expected in zip(self.finish(uri), self.reference, strict=True):
+
+    def start(self):
+        self.may_fail, self.answered = False, len(requests_seen(self.log))
+        self.driver = self.nodes.drive(self.job, {"output.uri": self.uri, "engine.args.log": self.log})
+
+    def check(self):
+        assert output.SUCCESS in storage.list_names(self.uri)
+        for row, expected in zip(read_rows(self.uri), self.reference, strict=True):
+            assert row | {"caption": None} == expected | {"caption": None}
             answer, wanted = json.loads(row["caption"]), json.loads(expected["caption"])
             # A picture's embedding rounds differently in a different batch.
             assert answer == wanted | {"media": [pytest.approx(wanted["media"][0], abs=1e-3)]}
-            assert row | {"caption": None} == expected | {"caption": None}
-
-    def start(self):
-        self.has_worked = False
-        slow = ("--set", f"engine.args.tickets={self.tickets}", "--set", "engine.args.flush_seconds=0.5")
-        self.driver = start_command("run", self.job, "--output", self.uri, *slow, **self.options())
+        seen = requests_seen(self.log)
+        self.cost.update(jobs=1, requests=len(set(seen)), requests_redone=len(seen) - len(set(seen)))
+        self.cost.update(engine_loads=len(list(self.log.iterdir())))
 
     def wait(self, condition):
-        def while_driver_lives():
-            assert self.driver.poll() is None, self.driver.communicate()[1]
+        def keeping_it_running():
+            if (status := self.driver.poll()) == 0:
+                raise Finished
+            if status is not None:
+                assert status == 1 and self.may_fail and "Traceback" not in self.driver.said, self.driver.said
+                print(self.driver.said.splitlines()[-1], flush=True)
+                self.cost["failed_runs"] += 1
+                self.run_again()
             return condition()
 
-        return wait_for(while_driver_lives)
+        return wait_for(keeping_it_running)
+
+    def run_again(self):
+        rows = [row["row_id"] for row in read_rows(self.uri)]
+        assert len(rows) == len(set(rows))
+        self.start()
+
+    def strike(self, fault):
+        """A fault waits for its victim, so each one that counts has hit something."""
+        time.sleep(self.random.uniform(0, 0.4))
+        if fault in STORE_FAULTS:
+            self.fail_store(fault, self.random.uniform(0, 1))
+        else:
+            getattr(self, fault)()
 
     def let_it_work(self):
-        self.has_worked = True
-        for ticket in range(self.random.randint(1, 60)):
-            (self.tickets / str(ticket)).touch()
-        self.wait(lambda: not any(self.tickets.iterdir()))
-        time.sleep(self.random.uniform(0, 1))
+        """Without answers between them, the heavy faults would all meet a job that is starting."""
+        self.wait(lambda: len(requests_seen(self.log)) > self.answered)
+        self.answered = len(requests_seen(self.log))
 
-    def workers(self, words):
-        found = []
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                title = " ".join(process.cmdline())
-                if title.startswith("ray::") and words in title:
-                    found.append(process)
-        return found
-
-    def kill(self, kind, processes):
-        assert processes
-        for process in processes:
+    def kill_one(self, find):
+        def kill():
             with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.kills[kind] += 1
+                if found := find():
+                    self.random.choice(found).kill()
+                    return True
 
-    def kill_driver(self, restart=True):
-        if restart:
-            self.let_it_work()
-        self.kill("driver", [self.driver])
-        self.driver.communicate()
-        if restart:
-            wait_for(lambda: not self.workers("MapWorker"))
-            self.start()
+        self.wait(kill)
+
+    def fail_store(self, fault, seconds, has_hit=lambda: False):
+        self.relay.hits, self.relay.fault = 0, fault
+        try:
+            self.wait(lambda: setattr(self, "may_fail", True) or self.relay.hits or has_hit())
+            time.sleep(seconds)
+        finally:
+            self.relay.fault = None
+
+    def replace_nodes(self):
+        self.workers = [node or self.nodes.add(**shape) for node, shape in zip(self.workers, SHAPES, strict=True)]
+
+    def kill_driver(self):
+        self.let_it_work()
+        self.driver.kill()
+        self.run_again()
 
     def kill_engine(self):
-        self.let_it_work()
-        self.kill("engine", self.wait(lambda: self.workers("EngineActor")))
+        """One that has answered something. A request that meets death after death is rightly taken for the cause."""
+
+        def at_work():
+            pids = {int(file.name.partition(".")[0]) for file in self.log.glob("*") if file.stat().st_size}
+            return [process for process in self.nodes.workers("EngineActor") if process.pid in pids]
+
+        self.kill_one(at_work)
 
     def kill_encoder(self):
-        if self.has_worked:  # it may have done all its work by now: catch a new one
-            self.kill_driver()
-        self.wait(lambda: self.workers("EncoderActor") and not self.workers("EncoderActor)).__init__"))
-        self.kill("encoder", self.workers("EncoderActor"))
-
-    def kill_node(self):
         self.let_it_work()
-        [node] = self.cluster.worker_nodes
-        self.cluster.remove_node(node, allow_graceful=False)
-        self.kills["node"] += 1
-        add_worker(self.cluster)
+        self.kill_one(lambda: self.nodes.workers("EncoderActor"))
 
-    def kill_store(self):
+    def kill_task(self):
+        """One that indexes, groups, reads, resizes or writes."""
+        self.kill_one(lambda: self.nodes.workers("ray::MapBatches"))
+
+    def replace_node(self):
+        self.lose_node(range(len(SHAPES)))
+        self.replace_nodes()
+
+    def lose_node(self, among=(1, 2)):
+        """Nothing takes its place until the next node is lost, or the job ends."""
         self.let_it_work()
-        self.store.pause()
+        self.replace_nodes()
+        lost = self.random.choice(among)
+        self.nodes.lose(self.workers[lost])
+        self.workers[lost] = None
+
+    def fill_disk(self):
+        """The nodes' and the store's."""
+        self.let_it_work()
+        (self.folder / "full").touch()
         try:
-            time.sleep(self.random.uniform(5, 12))
+            self.fail_store("full", self.random.uniform(0, 2), (self.folder / "refused").exists)
         finally:
-            self.store.resume()
-        self.kills["store"] += 1
-
-    def kill_writer(self):
-        def writers():
-            assembling = (live_holder(StateFolder(self.uri)) or {}).get("progress", "").startswith("assemble")
-            return assembling and self.workers("_apply_step")
-
-        self.tickets.rmdir()
-        while (found := wait_for(lambda: writers() or self.driver.poll() is not None)) is True:
-            _, stderr = self.driver.communicate()
-            assert self.driver.returncode == 0, stderr
-            # It ended before a writer was caught, so it gets its files to write again.
-            storage.remove([storage.join(self.uri, name) for name in output.list_files(self.uri)[0]])
-            self.start()
-        self.kill("writer", found)
-
-
-def main():
-    import tests.conftest  # noqa: F401
-    from tests.support.checkpoints import write_checkpoint
-    from tests.support.s3 import s3_server
-
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--seed", type=int, default=100)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, s3_server() as store:
-        os.environ.update(store.env)
-        folder = Path(scratch)
-        model = write_checkpoint("smolvlm", folder / "model", cheap=True, dtype="float32")
-        with two_nodes() as cluster:
-            chaos = Chaos(cluster, folder, model)
-            for seed in range(arguments.seed, arguments.seed + arguments.rounds):
-                if seed % 2:
-                    chaos.round(seed, f"{store.uri}/{seed}", store)
-                else:
-                    chaos.round(seed, str(folder / str(seed)))
-                print(f"seed {seed}: equal after {chaos.kills.total()} faults in all: {dict(chaos.kills)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            (self.folder / "full").unlink()
+            (self.folder / "refused").unlink(missing_ok=True)

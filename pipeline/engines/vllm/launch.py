@@ -73,25 +73,22 @@ class Launch:
                 raise ConfigError(f"One process cannot host {architecture} both split and stock.")
         preload(spec)
         fetch = partial(_fetch, family, list(spec.adapters.values()))
-        placement = None
-        if spec.spans_nodes:
-            from pipeline.engines.vllm.gpu_group import GpuGroup
-
-            placement = GpuGroup(spec.config.gpus)
-            self._held.callback(placement.close)
-        reaper = Reaper(placement.removal_command if placement else ())
+        reaper = Reaper()
         self._held.callback(reaper.close)
-        if placement:
-            placement.fetch_everywhere(fetch)
+        group, ranks = None, {}
+        if spec.spans_nodes:
+            from pipeline.engines.vllm.gpu_group import bundles_by_node, fetch_everywhere
+
+            group = fetch_everywhere(spec.config.gpus, fetch)
+            ranks = {"VLLM_RAY_BUNDLE_INDICES": ",".join(map(str, bundles_by_node(group, spec.config.gpus)))}
         folder, *adapter_folders = fetch()
         arguments = lora.engine_arguments(adapter_folders, spec.device) | settings.engine_arguments(family, spec)
 
         before = dict(os.environ)
         try:
-            os.environ.update(self._environment())
+            os.environ.update(self._environment() | ranks)
             config = self._configure(folder, arguments)
-            if placement:
-                config.parallel_config.placement_group = placement.group
+            config.parallel_config.placement_group = group  # an engine on one node has no use for its actor's
             from vllm.v1.engine.async_llm import AsyncLLM
 
             with forking.forked_from_server() if _forks(spec) else nullcontext():

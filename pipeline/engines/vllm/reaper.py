@@ -8,7 +8,6 @@ import os
 import select
 import subprocess
 import sys
-from collections.abc import Sequence
 
 import psutil
 
@@ -18,11 +17,10 @@ _POLL_SECONDS = 0.2
 class Reaper:
     """Adopts the processes that start below this one from now until `seal`."""
 
-    def __init__(self, cleanup: Sequence[str] = ()) -> None:
-        """`cleanup` is a command to run if the host dies without calling `close`."""
+    def __init__(self) -> None:
         spared = ",".join(str(child.pid) for child in psutil.Process().children(recursive=True))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__, str(os.getpid()), spared, *cleanup],
+            [sys.executable, "-P", __file__, str(os.getpid()), spared],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -65,7 +63,7 @@ def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
     return found
 
 
-def _watch(host_pid: str, spared: str, *cleanup: str) -> None:
+def _watch(host_pid: str, spared: str) -> None:
     host = psutil.Process(int(host_pid))
     if os.fork():  # Ray kills an actor's direct children with it
         return
@@ -76,12 +74,10 @@ def _watch(host_pid: str, spared: str, *cleanup: str) -> None:
             message = os.read(0, 1)
         adopted = _with_descendants(adopted | _new_children(host, set(spared.split(","))))
     if message == b"s":
-        message = os.read(0, 1)
+        os.read(0, 1)
     for process in _with_descendants(adopted):
         with contextlib.suppress(psutil.Error):
             process.kill()
-    if cleanup and message != b"c":
-        subprocess.run(cleanup, stdout=subprocess.DEVNULL, timeout=120, check=False)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from pipeline.engines.choices import score_by_paths
 from pipeline.errors import RowError
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from pipeline.config.engine import EngineConfig
+    from pipeline.engines.choices import Path, Tokens, Tree
     from pipeline.models.base import Family
     from pipeline.records import Completion, Prompt, Sampling, StateSelection
 
@@ -76,6 +78,14 @@ class Engine(ABC):
     @abstractmethod
     async def score(self, prompt: Prompt, candidates: Sequence[int]) -> list[float]:
         """The log-probability of each candidate as the next token."""
+
+    async def score_choices(self, prompt: Prompt, choices: Sequence[Tokens]) -> list[float]:
+        """The log-probability of each choice's tokens together. By default, this calls `score` for each prefix."""
+
+        async def follow(tree: Tree, path: Path) -> list[dict[int, float]]:
+            return [dict(zip(tree[path[0]], await self.score(prompt.then(path[0]), tree[path[0]]), strict=True))]
+
+        return await score_by_paths(choices, follow)
 
     async def prime(self, prefix: Prompt) -> None:  # noqa: B027
         """Compute the start that several of the next prompts share."""

@@ -93,8 +93,11 @@ class Comparison:
 
 
 def compare(job: Job, rows: int) -> Comparison:
-    """Every task is answered greedily, and one with choices or a schema as free text."""
+    """Every task is answered greedily, and one with choices or a schema as free text. Others' answers are not known."""
     resolved = ResolvedJob.resolve(job)
+    if len(resolved.models) > 1:
+        raise ConfigError("The job's tasks use several models or picture sizes: compare a job that has only one.")
+    [resolved] = resolved.models
     family = resolved.family
     if not family.has_tower:
         raise ConfigError(f"{family.config.name} runs only as the stock model, so there is nothing to compare.")

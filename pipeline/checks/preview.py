@@ -21,7 +21,8 @@ from pipeline.records import MediaInfo, Message, Shard
 from pipeline.sources import discover
 from pipeline.stages.requests import build_requests
 from pipeline.stages.scan import fetch_media, scan_batches
-from pipeline.tasks.kinds import kind_of
+from pipeline.tasks.earlier import EarlierAnswers, NotYetKnown, SkipRow
+from pipeline.tasks.kinds import check_columns, kind_of
 from pipeline.tasks.prompts import Prompter, text_of
 
 if TYPE_CHECKING:
@@ -37,17 +38,21 @@ class PreviewRow:
     error: dict[str, Any] | None
     messages: dict[str, list[Message]] = field(default_factory=dict)  # by task
     media: list["np.ndarray"] = field(default_factory=list)  # decoded, one for each of `infos`
+    skipped: list[str] = field(default_factory=list)  # tasks
+    waiting: dict[str, str] = field(default_factory=dict)  # tasks that depend on answers, with their prompts as written
 
     def as_record(self) -> dict[str, Any]:
         return {
             "row_id": self.row_id,
             "source": self.source,
             "source_row": self.source_row,
-            "prompts": {task: text_of(messages[-1]) for task, messages in self.messages.items()},
+            "prompts": {task: text_of(messages[-1]) for task, messages in self.messages.items()} | self.waiting,
             "earlier_turns": {
                 task: [{"role": message["role"], "text": text_of(message)} for message in messages[:-1]]
                 for task, messages in self.messages.items()
             },
+            "skipped": self.skipped,
+            "waiting": list(self.waiting),
             "media": [{"key": info.key, "width": info.width, "height": info.height} for info in self.infos],
             "error": self.error and {"code": self.error["code"], "message": self.error["message"]},
         }
@@ -59,6 +64,8 @@ class PreviewRow:
         for task, messages in self.messages.items():
             lines += [f"  {task} ({message['role']}): {text_of(message)!r}" for message in messages[:-1]]
             lines.append(f"  {task}: {text_of(messages[-1])!r}")
+        lines += [f"  {task} (waits for other answers): {text!r}" for task, text in self.waiting.items()]
+        lines += [f"  {task}: skipped" for task in self.skipped]
         if self.error:
             lines.append(f"  error: {self.error['code']}: {self.error['message']}")
         return "\n".join(lines)
@@ -118,8 +125,9 @@ class _Previewer:
         infos = {record["place"]: [MediaInfo(**media) for media in record["media"]] for record in records}
         wanted = {place: media for place, media in infos.items() if media and self._decoded}
         fetched = dict(fetch_media(shard, self._job, wanted, None)) if wanted else {}
+        unknown = [EarlierAnswers(self._job.tasks, lambda _: None, 0)] * len(batch)
         asking = [
-            (prompter, list(prompter.columns_of(batch)))
+            (prompter, list(prompter.columns_of(batch, unknown)))
             for prompter in self._prompters
             if self._has_prompts or self._job.tasks[prompter.name].prompt is not None
         ]
@@ -129,8 +137,7 @@ class _Previewer:
             row = PreviewRow(record["row_id"], record["source"], record["source_row"], infos[place], error)
             try:
                 for prompter, columns in asking:
-                    kinds = [info.kind for info in row.infos]
-                    row.messages[prompter.name] = prompter.conversation(columns[at], kinds, record["messages"])
+                    self._ask(row, prompter, columns[at], record["messages"])
                 encoded = fetched.get(place, [])
                 if isinstance(encoded, RowError):
                     raise encoded
@@ -140,10 +147,20 @@ class _Previewer:
                 row.error = row.error or refusal.as_record()
             yield row
 
+    def _ask(self, row: PreviewRow, prompter: Prompter, columns: dict[str, Any], own: str | None) -> None:
+        try:
+            row.messages[prompter.name] = prompter.conversation(columns, [info.kind for info in row.infos], own)
+        except SkipRow:
+            row.skipped.append(prompter.name)
+        except NotYetKnown:
+            row.waiting[prompter.name] = self._job.tasks[prompter.name].prompt or ""
+
     def check_prompts(self) -> None:
         """Refuse a job whose prompts do not fit the rows that were read."""
-        for prompter in self._prompters if self._any_read else ():
-            for warning in prompter.check_columns(self._columns):
-                _say(warning)
+        if not self._any_read:
+            return
+        for warning in check_columns(self._job, self._columns):
+            _say(warning)
+        for prompter in self._prompters:
             if self._job.tasks[prompter.name].prompt is None and not (self._has_prompts or self._job.only_dedupes):
                 raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{prompter.name}.prompt.")

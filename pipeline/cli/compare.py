@@ -3,7 +3,6 @@
 import argparse
 
 from pipeline.cli.shared import add_job, add_rows, job_of, show
-from pipeline.errors import ConfigError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +12,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     job = job_of(arguments)
-    if job.model is None:
-        raise ConfigError("The job names no model: pass --model or set model.name.")
+    for name in job.tasks:
+        job.models_of(name)  # refuses a job with no model before the slow imports
     from pipeline.checks.compare import compare
 
     comparison = compare(job, arguments.rows)

@@ -1,6 +1,6 @@
 """A job: every setting, as frozen records."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pipeline.config.engine import EngineConfig, check_replicas
@@ -10,7 +10,7 @@ from pipeline.config.media import MediaConfig
 from pipeline.config.model import ModelConfig
 from pipeline.config.run import RunConfig
 from pipeline.config.task import TaskConfig
-from pipeline.errors import require
+from pipeline.errors import ConfigError, require
 
 DEFAULT_TASK = "generated_text"
 MARK_COLUMNS = ("representative", "copies")
@@ -73,6 +73,7 @@ class Job:
     def __post_init__(self) -> None:
         require(bool(self.tasks) or self.only_dedupes, "tasks is empty: name at least one task, or pass --prompt.")
         taken = {"row_id", "source", "source_row", "media_keys", "error", *(MARK_COLUMNS if self.marks_copies else ())}
+        taken |= {"media_info"} if self.media.measure else set()
         for name in self.tasks:
             require(bool(name.strip()), "A task's name cannot be empty.")
             for column in (name, f"{name}_info"):
@@ -81,6 +82,19 @@ class Job:
                     f"Task {name!r} would write the column {column!r} a second time: rename the task.",
                 )
                 taken.add(column.lower())
+
+    def models_of(self, name: str) -> list[ModelConfig]:
+        """The models that may answer a task, in the order in which they are asked."""
+        task = self.tasks[name]
+        if not (model := task.model or self.model):
+            raise ConfigError("The job names no model: pass --model or set model.name.")
+        model = replace(
+            model, max_pixels=task.max_pixels or model.max_pixels, max_tiles=task.max_tiles or model.max_tiles
+        )
+        if not task.cascade:
+            return [model]
+        require(task.cascade.model != model, f"tasks.{name}.cascade.model is the task's own model: name a smaller one.")
+        return [task.cascade.model, model]
 
     @property
     def only_dedupes(self) -> bool:

@@ -54,7 +54,7 @@ def run(job: Job, runner: Runner | None = None, summary: Summary | None = None) 
     return summary
 
 
-def plan(job: Job) -> Plan:
+def plan(job: Job, runner: Runner | None = None) -> Plan:
     """Index into the output's state, where a run finds it again, or else into a temporary folder."""
     progress = Progress()
 
@@ -63,7 +63,7 @@ def plan(job: Job) -> Plan:
         if not live_holder(state):
             planner.review()
         with ExitStack() as stack:
-            waves = Waves(planner, stack, Runner())
+            waves = Waves(planner, stack, runner or Runner())
             result = waves.plan()
             add_totals(result, planner, waves)
         add_forecasts(result, planner)

@@ -19,6 +19,7 @@ from pipeline.sources.roles import is_prompt, media_rank
 from pipeline.sources.rows import open_readers
 from pipeline.state.manifest import Entry, decode_schema
 from pipeline.tasks.kinds import prompted
+from pipeline.tasks.prompts import Prompter
 
 _MEDIA = "media column"
 _FOLDER = "the folder of media"
@@ -42,7 +43,8 @@ class MissingColumns:
         asking = prompted(job).values()
         self._needs_prompts = any(task.prompt is None for task in asking)
         self._only_own_prompts = bool(job.tasks) and sum(task.prompt is None for task in asking) == len(job.tasks)
-        self._needed = {name for task in asking for text in (task.prompt, task.system) for name in _needed(text or "")}
+        templates = [template for name, task in job.tasks.items() for template in Prompter(name, task).templates]
+        self._needed = {name for template in templates for name in _needed(template.source)}
         self._columns = cache(lambda schemas: {name for schema in schemas for name in decode_schema(schema).names})
         self._prompt_columns = cache(self._find_prompt_columns)
         self._declares_media: dict[str, bool] = {}

@@ -21,8 +21,7 @@ from pipeline.stages.marks import Marker
 from pipeline.state.folder import SUFFIX, StateFolder
 from pipeline.state.links import replacement_finder
 from pipeline.state.manifest import Entry, Indexed, Manifest
-from pipeline.tasks.kinds import prompted
-from pipeline.tasks.prompts import Prompter
+from pipeline.tasks.kinds import check_columns, prompted
 
 _WAVE_GROWTH = 32  # waves grow up to this many times the first, since each one reads the stored answers' keys
 _SHARDS_SEARCHED = 256  # for a column that a prompt names, before the job is refused
@@ -158,15 +157,16 @@ class Planner:
         return hash_values([entry.indexed.digest for entry in self.entries if entry.indexed])
 
     def group(
-        self, entries: Sequence[Entry], folder: str | None, under_way: Sequence[Entry] = ()
+        self, entries: Sequence[Entry], folder: str | None, under_way: Sequence[Entry] = (), model: int = 0
     ) -> list[tuple[Shard, Work]]:
-        """These shards' requests, without those that are answered or that the shards `under_way` also make."""
+        """These shards' requests to one model, less those that are answered or that the shards `under_way` make."""
         asking = [(entry.shard, entry.indexed) for entry in entries if entry.indexed and entry.indexed.requests]
         if not asking:
             return []
         taken = [entry.indexed for entry in under_way if entry.indexed]
         partitions = self.partitions([indexed for _, indexed in asking] + taken)
-        grouper = Grouper(self.resolved, self.state, self.run, partitions, folder)
+        slots = [own == model for own in self.resolved.slot_models]
+        grouper = Grouper(self.resolved.models[model], self.state, self.run, partitions, folder, slots)
         sources = [(position, indexed.asked_id) for position, (_, indexed) in enumerate(asking)]
         sources += [(UNDER_WAY, indexed.asked_id) for indexed in taken]
         steps = [("bucket", grouper.drop_answered), ("item", grouper.make_items), ("shard", grouper.gather)]
@@ -228,10 +228,9 @@ class Planner:
         """Refuse a job whose prompts do not fit the input's columns, or that would remove too much."""
         shards = [entry.indexed for entry in self.entries if entry.indexed]
         if any(indexed.rows_read for indexed in shards):
-            columns = output.unified_columns(self.entries).names
+            for warning in check_columns(self.resolved.job, output.unified_columns(self.entries).names):
+                self._say_once(warning)
             for name, task in prompted(self.resolved.job).items():
-                for warning in Prompter(name, task).check_columns(columns):
-                    self._say_once(warning)
                 if task.prompt is None and not any(indexed.has_prompts for indexed in shards):
                     raise ConfigError(f"The input holds no prompts: pass --prompt or set tasks.{name}.prompt.")
         self._compare_shards()

@@ -44,9 +44,9 @@ def prune(uri: str) -> dict[str, int]:
 
 def _current_index(state: StateFolder) -> list[Indexed]:
     entries = Manifest.load(state).entries.values()
-    if not entries or not all(entry.indexed for entry in entries):
+    if not entries or not all(entry.indexed and not entry.indexed.waiting for entry in entries):
         raise ConfigError(
-            f"{state.output} has shards that are not indexed, so the answers that it needs are unknown: "
+            f"{state.output} has shards that are not indexed in full, so the answers that it needs are unknown: "
             "finish its run before pruning."
         )
     return [entry.indexed for entry in entries if entry.indexed]

@@ -1,10 +1,12 @@
 """The figures of a plan or a run, as JSON and in words."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
+from pipeline.engines.base import EngineSpec
+from pipeline.stages.group import Work
 from pipeline.state.manifest import Entry
 
 _ADVICE = {
@@ -34,6 +36,7 @@ class Totals:
     media_unique: int = 0
     requests: int = 0
     requests_unique: int = 0
+    tasks: dict[str, dict[str, int]] = field(default_factory=dict)  # by task: skipped, retried, cheap and escalated
     engine: str | None = None  # None when there was nothing to do
     encoder_mode: str | None = None
     shards_failed: dict[str, str] = field(default_factory=dict)  # name to reason
@@ -43,7 +46,7 @@ class Totals:
     def count(self, entries: Iterable[Entry], unreadable: Mapping[str, str], skipped: Mapping[str, int]) -> None:
         """`skipped` counts the files that are in no shard."""
         self.shards = self.rows = self.rows_failed = self.media_refs = self.requests = 0
-        self.shards_failed, left_out = dict(unreadable), Counter(skipped)
+        self.shards_failed, left_out, self.tasks = dict(unreadable), Counter(skipped), {}
         for entry in entries:
             if entry.indexed:
                 left_out.update(entry.indexed.skipped)
@@ -55,6 +58,9 @@ class Totals:
                 self.rows_failed += (written or entry.indexed).rows_failed
                 self.media_refs += entry.indexed.media_refs
                 self.requests += entry.indexed.requests
+                for name, counts in entry.indexed.tasks.items():
+                    own = self.tasks.setdefault(name, {})
+                    own |= {key: own.get(key, 0) + count for key, count in counts.items()}
                 if entry.indexed.damage:
                     self.shards_failed[entry.shard.name] = entry.indexed.damage
         self.files_skipped = dict(left_out.most_common())
@@ -86,18 +92,33 @@ class Totals:
             *([f"Skipped   files that are in no row: {skipped}"] if skipped else []),
             f"Media     {self.media_refs:,} in all, {self.media_unique:,} distinct, {media}",
             f"Requests  {self.requests:,} in all, {self.requests_unique:,} distinct, {requests}",
+            *(f"Task      {name}: {_task_counts(**counts)}" for name, counts in self.tasks.items()),
         ]
 
 
 @dataclass
 class Plan(Totals):
     media_to_encode: int = 0
+    media_scaled_down: int = 0  # of those, the pictures that the model gets with fewer pixels than they have
     requests_to_generate: int = 0
+    requests_waiting: int = 0  # the most further ones, which depend on answers that have yet to come
     prompt_tokens: int = 0
     prompt_tokens_computed: int = 0  # an estimate: what is left once shared prefixes are computed once
     max_completion_tokens: int = 0
     context_length: int = 0
     estimate: dict[str, int] | None = None  # the same figures for all rows, when a sample was taken
+
+    def add(self, work: Sequence[Work], spec: EngineSpec) -> None:
+        """Count one model's work."""
+        shares = spec.backend == "vllm" and spec.shares_prefixes
+        self.context_length = max(self.context_length, spec.context_length)
+        for part in work:
+            self.media_to_encode += part.media
+            self.media_scaled_down += part.scaled_down
+            self.requests_to_generate += part.requests
+            self.prompt_tokens += part.prompt_tokens
+            self.prompt_tokens_computed += part.prompt_tokens - (part.shared_tokens if shares else 0)
+            self.max_completion_tokens += part.max_tokens
 
     def __str__(self) -> str:
         lines = self._table(
@@ -105,6 +126,10 @@ class Plan(Totals):
             f"{self.media_to_encode:,} to encode{_saved(self.media_to_encode, self.media_refs)}",
             f"{self.requests_to_generate:,} to generate{_saved(self.requests_to_generate, self.requests)}",
         )
+        if self.requests_waiting:
+            lines.append(f"Later     up to {self.requests_waiting:,} more requests, which depend on answers")
+        if self.media_scaled_down:
+            lines.append(f"Scaled    {self.media_scaled_down:,} picture(s) down; see max_pixels and max_tiles")
         lines.append(
             f"Tokens    {self.prompt_tokens:,} in prompts, about {self.prompt_tokens_computed:,} of them to compute, "
             f"at most {self.max_completion_tokens:,} in answers, a context of {self.context_length:,}"
@@ -182,6 +207,13 @@ class Summary(Totals):
         if self.gpu_hours_saved:
             text += f"; reuse saved about {hours(self.gpu_hours_saved, self.cost_saved)}"
         return text
+
+
+def _task_counts(skipped: int, retried: int = 0, cheap: int = 0, escalated: int = 0) -> str:
+    parts = [f"{skipped:,} row(s) skipped"] * bool(skipped) + [f"{retried:,} further attempt(s)"] * bool(retried)
+    if rows := cheap + escalated:
+        parts.append(f"{cheap:,} of {rows:,} rows ({cheap / rows:.0%}) stayed with the small model")
+    return ", ".join(parts)
 
 
 def _saved(done: int, asked: int) -> str:

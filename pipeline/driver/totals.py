@@ -30,6 +30,7 @@ def add_totals(totals: Totals, planner: Planner, waves: Waves) -> None:
 def add_forecasts(plan: Plan, planner: Planner) -> None:
     """How many rows a run would remove and, for a sample, what all the rows would cost."""
     config = planner.resolved.job.input
+    plan.requests_waiting = sum(entry.indexed.waiting for entry in planner.entries if entry.indexed)
     if planner.removals.are_allowed or not plan.failure:
         plan.rows_removed = planner.removals.losses().total()
     if config.sample and plan.rows:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pipeline.driver.planner import Planner
 from pipeline.driver.publisher import Publisher
+from pipeline.driver.steps import Left, Steps
 from pipeline.driver.summary import Plan, Summary
 from pipeline.driver.tally import CapReached, Tally
 from pipeline.errors import MmpipeError
@@ -47,8 +48,11 @@ class Waves:
         self.busy = self._tally.busy
         self._metrics = Metrics(self._state.output, planner.manifest, self._tally.counts)
         self._joined = False
-        self.placement: Placement | None = None
+        self._steps = Steps(planner)
+        self._placements: list[Placement] = []  # for each of the job's models
+        self._model = 0  # the one whose turn it is
         self._under_way: deque[_Wave] = deque()
+        self._put_off: list[list[Entry]] = []  # waves that need another model, or a cascade's threshold
         self._numbers = itertools.count()
 
     def answer(self, publisher: Publisher, summary: Summary) -> None:
@@ -62,11 +66,11 @@ class Waves:
                     self._publish(unanswered=_WAVES_AHEAD)
                 else:
                     self._publish(unanswered=len(self._under_way))
-            self._publish(unanswered=0)
+            self._see_through()
             self._mark()
             if outdated := publisher.outdated():  # as when the last wave added a column
                 self._begin(outdated)
-                self._publish(unanswered=0)
+                self._see_through()
         except CapReached as cap:
             self._runner.unload()  # the engines store their answers
             self._mark()
@@ -83,19 +87,17 @@ class Waves:
             self.connect()
             waiting = [entry for wave in self._planner.waves(None) for entry in wave]
         self._mark()
-        work = [part for _, part in self._planner.group(waiting, None)]
-        placement = self.connect() if work else None
-        spec = placement and engine_spec(self._resolved, placement, work)
-        tokens = sum(part.prompt_tokens for part in work)
-        shares = spec and spec.backend == "vllm" and spec.shares_prefixes
-        return Plan(
-            media_to_encode=sum(part.media for part in work),
-            requests_to_generate=sum(part.requests for part in work),
-            prompt_tokens=tokens,
-            prompt_tokens_computed=tokens - sum(part.shared_tokens for part in work if shares),
-            max_completion_tokens=sum(part.max_tokens for part in work),
-            context_length=spec.context_length if spec else 0,
-        )
+        self._steps.settle(waiting)
+        plan = Plan()
+        for model, resolved in enumerate(self._resolved.models):
+            if work := [part for _, part in self._planner.group(waiting, None, model=model)]:
+                self.connect()
+                plan.add(work, engine_spec(resolved, self._placements[model], work))
+        return plan
+
+    @property
+    def placement(self) -> Placement | None:
+        return self._placements[self._model] if self._placements else None
 
     def connect(self) -> Placement | None:
         """Join Ray and check that the job fits it. A job that only dedupes has no placement."""
@@ -104,7 +106,7 @@ class Waves:
                 self._runner.join(self._resolved, self._state, self._stack)
                 self._stack.enter_context(self._metrics.exported())
                 if self._resolved.model:
-                    self.placement = self._runner.place(self._resolved, self._progress.say)
+                    self._placements = [self._runner.place(own, self._progress.say) for own in self._resolved.models]
                 else:
                     self._progress.say("The job names no model, so it only marks the copies among its rows.")
             self._joined = True
@@ -119,7 +121,7 @@ class Waves:
             return
         placement = self.connect()
         if placement and not all(entry.indexed for entry in self._planner.manifest.entries.values()):
-            self._runner.start_early(self._resolved, self._state, placement)
+            self._runner.start_early(self._resolved.models[0], self._state, placement)
         yield from self._planner.waves(self._resolved.job.run.wave_shards or max(_FIRST_SHARDS, self._runner.cpus()))
 
     def _mark(self) -> None:
@@ -131,13 +133,38 @@ class Waves:
         self.connect()
         self._publisher.save_manifest()
         self._publisher.new_rows.check_read(wave)
-        self._tally.allow_for_retries(wave, self._resolved.slots)
+        self._tally.allow_for_retries(wave, len(self._resolved.slot_models))
         self._mark()
         names = {entry.shard.name for entry in wave}
-        taken = {entry.shard.name for entry in self._entries_under_way()}
+        taken = {entry.shard.name for entry in itertools.chain(self._entries_under_way(), *self._put_off)}
         # Earlier files are written again when this wave changes their columns.
         outdated = [entry for entry in self._publisher.outdated(names) if entry.published or entry.shard.name in names]
-        if entries := [entry for entry in outdated if entry.shard.name not in taken]:
+        self._queue([entry for entry in outdated if entry.shard.name not in taken])
+
+    def _see_through(self) -> None:
+        """Finish the waves that have begun. Each model has its turn at all that it can answer before the next loads."""
+        self._publish(unanswered=0)
+        while self._put_off:
+            waves, self._put_off = self._put_off, []
+            left = self._steps.settle(list(itertools.chain(*waves)))
+            wanted = set().union(*left.values())
+            assert wanted or not left, "Requests wait for answers that nothing will give."
+            if wanted and self._model not in wanted:
+                self._model = min(wanted)
+            for wave in waves:
+                self._queue(self._keep_for_this_model(wave, left))
+                self._publish(unanswered=_WAVES_AHEAD)
+            self._publish(unanswered=0)
+
+    def _keep_for_this_model(self, wave: list[Entry], left: Left) -> list[Entry]:
+        """Put off the unfinished shards that have nothing to ask of it."""
+        others = {name for name, models in left.items() if self._model not in models}
+        if later := [entry for entry in wave if entry.shard.name in others]:
+            self._put_off.append(later)
+        return [entry for entry in wave if entry.shard.name not in others]
+
+    def _queue(self, entries: list[Entry]) -> None:
+        if entries:
             self._under_way.append(self._submit(entries, self._entries_under_way(), passes=1))
 
     def _entries_under_way(self) -> list[Entry]:
@@ -145,19 +172,20 @@ class Waves:
 
     def _submit(self, entries: list[Entry], under_way: list[Entry], passes: int) -> _Wave:
         self._compact()
-        planner = self._planner
+        planner, resolved = self._planner, self._resolved.models[self._model]
         folder = self._state.path("work", f"{planner.run}-{next(self._numbers)}")
-        work = planner.group(entries, folder, under_way)
+        work = planner.group(entries, folder, under_way, self._model)
         self._metrics.count_reuse(entries, work)
         answered: futures.Future[float] = futures.Future()
         if work and self.placement:
-            if not self._runner.serves(self._resolved, self.placement, work):
+            if not self._runner.serves(resolved, self.placement, work):
                 self._wait(futures.ALL_COMPLETED)
             self._tally.expect(sum(part.requests for _, part in work))
             named = {entry.shard.name for entry in entries + under_way} | planner.unreadable.keys()
             more = not all(name in named or planner.is_done(entry) for name, entry in planner.manifest.entries.items())
+            more |= any(entry.indexed and entry.indexed.waiting for entry in entries)
             answered = self._runner.submit(
-                self._resolved, self._state, planner.run, self.placement, work, self._tally.count, more
+                resolved, self._state, planner.run, self.placement, work, self._tally.count, more
             )
         else:
             answered.set_result(time.monotonic())
@@ -189,11 +217,17 @@ class Waves:
         for name, reason in self._tally.take_failed_shards():
             self._planner.drop(name, reason)
         self._compact()
-        if readable := [entry for entry in wave.entries if entry.shard.name not in self._planner.unreadable]:
-            self._publisher.publish(readable)
+        entries = [entry for entry in wave.entries if entry.shard.name not in self._planner.unreadable]
+        unfinished, advanced = self._steps.follow(entries)
+        entries = self._keep_for_this_model(entries, unfinished)
+        self._publisher.publish([entry for entry in entries if entry.shard.name not in unfinished])
         self._mark()
-        names = {entry.shard.name for entry in wave.entries}
-        if left := [entry for entry in self._publisher.outdated() if entry.shard.name in names]:
+        names = {entry.shard.name for entry in entries}
+        outdated = {entry.shard.name for entry in self._publisher.outdated()} & names
+        left = [entry for entry in entries if entry.shard.name in outdated or entry.shard.name in unfinished]
+        if advanced:
+            self._queue(left)
+        elif left:
             if wave.passes == _PASSES:
                 raise MmpipeError(f"{len(left)} shard(s) still lack answers after {_PASSES} passes; run again.")
             # Later waves have left their copies of these requests to this one, so it keeps its place before them.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,14 @@ from pipeline.errors import ConfigError
 from pipeline.io.keys import hash_values
 from pipeline.models import open_family
 from pipeline.tasks.kinds import resolve_tasks
-from pipeline.tasks.prompts import Prompter
+from pipeline.tasks.order import needs
+from pipeline.tasks.prompts import TASKS
 from pipeline.tasks.task import Task
 
 if TYPE_CHECKING:
     from pipeline.config.engine import EngineConfig
     from pipeline.config.job import Job
+    from pipeline.config.model import ModelConfig
     from pipeline.models.base import Family
     from pipeline.records import Shard
 
@@ -52,26 +55,82 @@ def _refuse_long_context(engine: EngineConfig, family: Family) -> None:
         )
 
 
+def jobs_by_model(job: Job) -> list[Job]:
+    """Each model with its tasks. One whose work ends early in the chain of tasks comes first, so few load twice."""
+    depths: dict[str, int] = {}
+    models: list[ModelConfig] = []
+    deepest: dict[int, int] = {}
+    for name, needed in needs(job.tasks).items():
+        depths[name] = max((depths.get(other, 0) for other in needed), default=0)
+        for model in job.models_of(name):
+            depths[name] += 1
+            models += [model] * (model not in models)
+            deepest[models.index(model)] = max(depths[name], deepest.get(models.index(model), 0))
+    parts = []
+    for model in (models[place] for place in sorted(deepest, key=deepest.__getitem__)):
+        tasks = {name: task for name, task in job.tasks.items() if model in job.models_of(name)}
+        small = [name for name, task in tasks.items() if task.cascade and task.cascade.model == model]
+        parts.append(replace(job, model=model, tasks=tasks | {name: replace(tasks[name], lora=None) for name in small}))
+    return parts
+
+
 @dataclass(frozen=True)
 class ResolvedJob:
     job: Job
     model: Family | None  # None in a job that only dedupes
     tasks: dict[str, Task]
+    parts: tuple[ResolvedJob, ...] = ()  # where tasks name models: a job for each model, in the order of their turns
 
     def __post_init__(self) -> None:
         if self.model and self.job.engine.max_context and self.model.states_context and not self.job.only_embeds:
             _refuse_long_context(self.job.engine, self.model)
 
     @classmethod
-    def resolve(cls, job: Job) -> ResolvedJob:
+    def resolve(cls, job: Job, open_model: Callable[[ModelConfig], Family] | None = None) -> ResolvedJob:
         if job.only_dedupes:
             return cls(replace(job, tasks={}), None, {})
-        if job.model is None:
-            raise ConfigError("The job names no model: pass --model or set model.name.")
-        for name, task in job.tasks.items():
-            Prompter(name, task)
-        family = open_family(job.model)
-        return cls(job, family, resolve_tasks(job, family))
+        open_model, parts = open_model or open_family, []
+        for part in jobs_by_model(job):
+            assert part.model
+            family = open_model(part.model)
+            parts.append(cls(part, family, resolve_tasks(part, family)))
+        if [part.job.model for part in parts] == [job.model]:
+            return parts[0]
+        tasks = {
+            name: next(part for part in parts if part.job.model == job.models_of(name)[-1]).tasks[name]
+            for name in job.tasks
+        }
+        job = replace(job, model=job.model or next(iter(tasks.values())).family.config)
+        assert job.model
+        own = [part.family for part in parts if part.job.model == job.model]
+        return cls(job, own[0] if own else open_model(job.model), tasks, tuple(parts))
+
+    @property
+    def models(self) -> tuple[ResolvedJob, ...]:
+        """What encoders and engines are loaded for: a job with one model."""
+        return self.parts or (self,)
+
+    def askers(self, name: str) -> list[int]:
+        """For each attempt at a task, its model's place in `models`."""
+        configs = [part.job.model for part in self.models]
+        places = [configs.index(model) for model in self.job.models_of(name)] if self.parts else [0]
+        return places * (1 + len(self.job.tasks[name].retry))
+
+    @cached_property
+    def slot_models(self) -> list[int]:
+        """For each of a row's requests, its model's place in `models`."""
+        return [place for name, task in self.tasks.items() for place in self.askers(name) for _ in range(task.config.n)]
+
+    @cached_property
+    def needs(self) -> dict[str, set[str]]:
+        return needs(self.job.tasks)
+
+    def lineage(self, name: str) -> str:
+        """A hash of all that decides a task's answers, the tasks that it reads among it."""
+        names = {name}
+        for _ in self.tasks:
+            names = names.union(*(self.needs[own] for own in names))
+        return hash_values(self.settings | {"tasks": [self.settings["tasks"][own] for own in sorted(names)]})
 
     @property
     def family(self) -> Family:
@@ -101,18 +160,16 @@ class ResolvedJob:
     @property
     def later_tokens(self) -> int:
         """How many more tokens than the first requests a later one may take, which is made from their answers."""
-        return 0
-
-    @property
-    def slots(self) -> int:
-        """Requests for each row."""
-        return sum(task.config.n for task in self.tasks.values())
+        tasks = self.tasks.values()
+        if not any(task.config.retry or TASKS in task.prompter().variables for task in tasks):
+            return 0
+        return sum(max(own.max_tokens or 0 for own in (task.config, *task.config.retry)) for task in tasks)
 
     @property
     def answer_weight(self) -> int:
         """How many text answers one row's answers are as large as. It sizes the partitions."""
         vectors = sum(task.vectors for task in self.tasks.values())
-        return max(1, self.slots + (vectors and vectors * self.family.hidden_size // _FLOATS_AN_ANSWER))
+        return max(1, len(self.slot_models) + (vectors and vectors * self.family.hidden_size // _FLOATS_AN_ANSWER))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -125,7 +182,18 @@ class ResolvedJob:
             sample = self.model.encode_chat([{"role": "user", "content": [{"type": "text", "text": "?"}]}])
             settings["model"] = self._encoder_settings | {"chat_template": hash_values(sample)}
             settings["engine"] = self.job.engine.answer_settings
-        return settings | {"tasks": {name: task.settings for name, task in self.tasks.items()}}
+        return settings | {"tasks": {name: self._task_settings(name) for name in self.tasks}}
+
+    def _task_settings(self, name: str) -> dict[str, Any]:
+        """A model is known by its weights, and not by where they lie."""
+        settings, first, last = self.tasks[name].settings, *(self.models[self.askers(name)[end]] for end in (0, -1))
+        for setting in ("model", "max_pixels", "max_tiles"):
+            settings.pop(setting, None)
+        if last.job.model != self.job.model:
+            settings["model"] = last.settings["model"]
+        if first is not last:
+            settings["cascade"]["model"] = first.settings["model"]
+        return settings
 
     @property
     def _encoder_settings(self) -> dict[str, Any]:
@@ -149,7 +217,8 @@ class ResolvedJob:
 
     @cached_property
     def _requests_key(self) -> str:
-        return hash_values(self.settings, list(self.tasks), self.model and self.context_length)
+        contexts = [part.model and part.context_length for part in self.models]
+        return hash_values(self.settings, list(self.tasks), *contexts)
 
     def scan_id(self, shard: Shard, limit: int | None = None) -> str:
         return hash_values(shard.name, shard.format, shard.version, self._scan_key, limit)

@@ -7,16 +7,13 @@ import pyarrow.compute as pc
 
 from pipeline.io import storage, tables
 from pipeline.io.keys import hash_bytes
-from pipeline.stages.group import bucket_bits
+from pipeline.stages.group import keys_to_look_up
 from pipeline.stages.news import News, find_news
 from pipeline.stages.output import OutputFormat
 from pipeline.state.answers import AnswerStore
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Claim
 from pipeline.state.manifest import Indexed, Published
-
-# Travels with every shard's keys, so that a shard with no requests reaches `publish` too.
-_MARKER = "0" * 32
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,7 @@ class Assembler:
     partitions: int
 
     def read(self, shard: int) -> pa.Table:
-        uri = self.state.index_file(self.parts[shard].indexed.asked_id)
-        keys = pc.unique(tables.read_table(uri, ["key"])["key"]).drop_null()
-        table = pa.table({"key": pa.concat_arrays([keys, pa.array([_MARKER])])})
-        return tables.with_buckets(tables.with_constant(table, "shard", shard), bucket_bits(self.partitions))
+        return keys_to_look_up(self.state.index_file(self.parts[shard].indexed.asked_id), shard, self.partitions)
 
     def find_answers(self, keys: pa.Table) -> pa.Table:
         """By key. A key with no answer leaves a row of nulls."""

@@ -1,5 +1,7 @@
 """Step 2: requests to work items. Its three methods after `read` each follow a shuffle."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.io import storage, tables
+from pipeline.media.sniff import KINDS
+from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MediaInfo, Request
 from pipeline.stages.prefixes import find_sharing
@@ -16,6 +20,7 @@ from pipeline.state.folder import SUFFIX, StateFolder
 MAX_PROMPTS = 1000  # in one work item
 UNDER_WAY = -1  # stands for the shard of a request that an earlier wave is answering
 _HOT = 16  # a partition with fewer requests for one media set is too small a sample to split it by
+_ROUNDING = 0.9
 _SAMPLE = 64  # requests of a shard
 _REQUEST_FIELDS = ["key", "task", "tokens", "sampling", "prompt_tokens", "max_tokens"]
 
@@ -29,6 +34,7 @@ class Work:
     items: int
     requests: int
     media: int
+    scaled_down: int  # of those, the pictures that the model gets with fewer pixels than they have
     prompt_tokens: int
     shared_tokens: int  # of those, about how many lie in a prefix that another request computes
     max_tokens: int
@@ -44,13 +50,14 @@ class Grouper:
     run: str
     partitions: int
     folder: str | None  # where the items go; None only counts them
+    slots: Sequence[bool] = (True,)  # which equal parts of a shard's requests are for this model
 
     def read(self, source: tuple[int, str]) -> pa.Table:
         shard, requests_id = source
         requests = tables.read_table(self.state.index_file(requests_id)).drop_columns(["question", "error"])
-        requests = tables.first_of_each(
-            requests.filter(pc.field("key").is_valid() & pc.field("place").is_valid()), "key"
-        )
+        wanted = np.repeat(self.slots, len(requests) // len(self.slots))
+        wanted &= pc.and_(pc.is_valid(requests["key"]), pc.is_valid(requests["place"])).to_numpy()
+        requests = tables.first_of_each(requests.filter(wanted), "key")
         return tables.with_buckets(tables.with_constant(requests, "shard", shard), bucket_bits(self.partitions))
 
     def drop_answered(self, requests: pa.Table) -> pa.Table:
@@ -58,10 +65,7 @@ class Grouper:
         requests = tables.first_of_each(requests.sort_by([("shard", "ascending"), ("place", "ascending")]), "key")
         requests = requests.filter(pc.field("shard") != UNDER_WAY)
         known = AnswerStore(self.state.answers).look_up(requests["key"], ["key", "error", "run", "time"])
-        again = pc.is_valid(known["error"])
-        if not self.resolved.job.run.retry_failed:
-            again = pc.and_(again, pc.fill_null(pc.struct_field(known["error"], "transient"), False))
-        settled = known["key"].filter(pc.invert(pc.and_(again, pc.not_equal(known["run"], self.run))))
+        settled = standing(known, self.run, self.resolved.job.run.retry_failed)["key"]
         requests = requests.filter(pc.invert(pc.is_in(requests["key"], settled.combine_chunks())))
         splits = pa.array(self._splits(requests)).cast(pa.string())
         items = pc.binary_join_element_wise(requests["media_set"], splits, "/")
@@ -99,23 +103,22 @@ class Grouper:
             storage.write_bytes(uri, tables.to_parquet(items.sort_by("place")))
         requests = pa.Table.from_struct_array(pc.list_flatten(items["requests"]))
         media = pa.Table.from_struct_array(pc.list_flatten(items["media"]))
-        shapes = media.group_by(["kind", "width", "height"]).aggregate([]).to_pylist()
-        layouts = [
-            self.resolved.family.layout(MediaInfo("", shape["kind"], shape["width"], shape["height"]))
-            for shape in shapes
-        ]
+        family = self.resolved.family
+        counted = media.group_by(["kind", "width", "height"]).aggregate([([], "count_all")]).to_pylist()
+        shapes = {MediaInfo("", row["kind"], row["width"], row["height"]): row["count_all"] for row in counted}
         return Work(
             shard,
             uri,
             items=len(items),
             requests=len(requests),
             media=len(media),
+            scaled_down=sum(count for info, count in shapes.items() if _is_scaled_down(family, info)),
             prompt_tokens=pc.sum(requests["prompt_tokens"]).as_py(),
             shared_tokens=round(self._share_of_shared(items) * pc.sum(requests["prompt_tokens"]).as_py()),
             max_tokens=pc.sum(requests["max_tokens"]).as_py(),
             longest=pc.max(pc.add(requests["prompt_tokens"], requests["max_tokens"])).as_py(),
             max_media=pc.max(pc.list_value_length(items["media"])).as_py(),
-            max_media_tokens=max((len(layout.token_ids) for layout in layouts), default=0),
+            max_media_tokens=max((len(family.layout(info).token_ids) for info in shapes), default=0),
         )
 
     def _share_of_shared(self, items: pa.Table) -> float:
@@ -128,6 +131,26 @@ class Grouper:
                 break
         tokens = sum(request.prompt_tokens for request, _ in asked)
         return 1 - find_sharing(self.resolved, asked).computed_tokens / tokens if tokens else 0
+
+
+def _is_scaled_down(family: Family, info: MediaInfo) -> bool:
+    """Rounding a picture's sides to whole patches does not count."""
+    return KINDS[info.kind].IS_PICTURE and math.prod(family.input_size(info)) < _ROUNDING * info.width * info.height
+
+
+def standing(answers: pa.Table, run: str, retry_failed: bool) -> pa.Table:
+    """Stored answers, without the earlier runs' failures that this run tries again."""
+    again = pc.is_valid(answers["error"])
+    if not retry_failed:
+        again = pc.and_(again, pc.fill_null(pc.struct_field(answers["error"], "transient"), False))
+    return answers.filter(pc.invert(pc.and_(again, pc.not_equal(answers["run"], run))))
+
+
+def keys_to_look_up(requests_uri: str, shard: int, partitions: int) -> pa.Table:
+    """A shard's request keys, and a marker that takes even a shard with no requests through the shuffles."""
+    keys = pc.unique(tables.read_table(requests_uri, ["key"])["key"]).drop_null()
+    table = pa.table({"key": pa.concat_arrays([keys, pa.array(["0" * 32])])})
+    return tables.with_buckets(tables.with_constant(table, "shard", shard), bucket_bits(partitions))
 
 
 def bucket_bits(partitions: int) -> int:

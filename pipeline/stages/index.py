@@ -13,7 +13,7 @@ from pipeline.io.schemas import user_columns
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
 from pipeline.sources.rows.loader import noting_versions
-from pipeline.stages.requests import build_requests
+from pipeline.stages.requests import build_requests, count_requests
 from pipeline.stages.scan import rescan_rows, scan_shard
 from pipeline.state.folder import StateFolder
 from pipeline.state.links import store_links
@@ -66,7 +66,6 @@ class Indexer:
 
         rows = tables.read_table(self.state.index_file(scan_id))
         requests = build_requests(rows, self.resolved)
-        asked = pc.is_valid(requests["key"]).to_numpy().reshape(self.resolved.slots, len(rows))
         media = pc.list_flatten(rows["media"])
         indexed = Indexed(
             scan_id,
@@ -76,14 +75,13 @@ class Indexer:
             rows=len(rows),
             rows_seen=scanned["rows_seen"],
             rows_read=rows["error"].null_count,
-            rows_failed=int((pc.is_valid(rows["error"]).to_numpy() | ~asked.all(axis=0)).sum()),
             media_refs=len(media),
-            requests=int(asked.sum()),
             has_prompts=rows["messages"].null_count < len(rows),
             damage=scanned["damage"],
             retry=scanned["retry"],
             downloads=len(media) - pc.struct_field(media, "staged").null_count,
             prompt_rules=PROMPT_RULES,
+            **count_requests(rows, requests, self.resolved),
         )
         storage.write_bytes(self.state.index_file(requests_id), tables.to_parquet(requests, asdict(indexed)))
         return indexed

@@ -87,6 +87,9 @@ class Marker:
         found = found.take(pc.index_in(np.arange(indexed.rows), tables.whole(positions)))
         marks_id = self._store(found.select(MARKS.names).cast(MARKS))
         reuse_id = self._reuse(indexed, found) if self.config.near == "reuse" else None
+        if indexed.followed_id and reuse_id != indexed.reuse_id:  # its later requests came from other answers
+            first = Indexed(**tables.read_note(self.state.index_file(indexed.requests_id)))
+            indexed = replace(first, links_id=indexed.links_id, skipped=indexed.skipped)
         return replace(indexed, marks_id=marks_id, reuse_id=reuse_id, marked_with=self.version)
 
     def _reuse(self, indexed: Indexed, found: pa.Table) -> str | None:

@@ -16,7 +16,9 @@ from pipeline.io.schemas import MARKS, user_columns
 from pipeline.sources import conform_columns, unify_columns
 from pipeline.state.folder import StateFolder
 from pipeline.state.manifest import Entry, Indexed, Published, decode_schema
-from pipeline.tasks.columns import public_errors, samples, task_columns
+from pipeline.tasks.attempts import outcomes_of
+from pipeline.tasks.columns import by_task, public_errors, slots, task_columns
+from pipeline.tasks.prompts import MEDIA_INFO
 
 SUCCESS = "_SUCCESS"
 SUMMARY = "_summary.json"
@@ -99,25 +101,23 @@ class OutputFormat:
 
     def join(self, state: StateFolder, indexed: Indexed, answers: pa.Table) -> Joined:
         rows = tables.read_table(state.index_file(indexed.scan_id))
-        requests = tables.read_table(state.index_file(indexed.asked_id), ["key", "place", "error"])
-        found = answers.take(pc.index_in(requests["key"], answers["key"].combine_chunks(), skip_nulls=True))
-        found = tables.with_column(found, "error", tables.first_valid(requests["error"], found["error"]))
-        settled = pc.or_(pc.is_valid(found["error"]), pc.is_valid(found["key"])).to_numpy()
-        slots = sum(map(samples, self.settings["tasks"].values()))
+        requests = tables.read_table(state.index_file(indexed.asked_id), ["task", "key", "place", "error"])
+        found, tasks = outcomes_of(requests, answers), self.settings["tasks"]
+        count = sum(map(slots, tasks.values()))
 
         results = {"media_keys": _media_keys(rows["media"].combine_chunks())}
+        if MEDIA_INFO in rows.column_names:
+            results[MEDIA_INFO] = rows[MEDIA_INFO]
         if dedupe := self.settings.get("dedupe"):
             marks = _marks(state, indexed)
             results |= dict(zip(marks.column_names, marks.columns, strict=True))
             if dedupe["near"] == "reuse":
-                lenders = marks["representative"].take(np.tile(np.arange(len(rows)), slots))
+                lenders = marks["representative"].take(np.tile(np.arange(len(rows)), count))
                 found = found.append_column("reused_from", pc.if_else(pc.is_null(requests["place"]), lenders, None))
-        errors, start = [public_errors(rows["error"])], 0
-        for name, task in self.settings["tasks"].items():
-            size = samples(task) * len(rows)
-            results[name], results[f"{name}_info"] = task_columns(task, found.slice(start, size))
+        errors = [public_errors(rows["error"])]
+        for name, own in by_task(tasks, found).items():
+            results[name], results[f"{name}_info"] = task_columns(tasks[name], own)
             errors.append(results[f"{name}_info"].field("error"))
-            start += size
         results["error"] = reduce(tables.first_valid, errors)
 
         first = {name: rows[name] for name in ("row_id", "source", "source_row")}
@@ -125,7 +125,7 @@ class OutputFormat:
         names = _free_names(passed.column_names, [*first, *results])
         table = pa.table(first | dict(zip(names, passed.columns, strict=True)) | results)
         retry = bool(pc.any(pc.struct_field(found["error"], "transient")).as_py())
-        return Joined(table, settled.reshape(slots, len(rows)).all(axis=0), retry)
+        return Joined(table, found["settled"].to_numpy().reshape(count, len(rows)).all(axis=0), retry)
 
 
 def _marks(state: StateFolder, indexed: Indexed) -> pa.Table:

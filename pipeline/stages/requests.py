@@ -1,152 +1,123 @@
-"""Scanned rows to requests: tokens, sampling settings and the key that an answer is stored under."""
+"""A shard's table of requests: for each task, each attempt and each sample, one for every row.
 
-import json
-from array import array
-from collections.abc import Iterator
-from dataclasses import asdict
-from functools import lru_cache
+A request with no `task` is waiting for answers. One with neither a `key` nor an `error` is skipped.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.config.task import TaskConfig
-from pipeline.errors import RowError
-from pipeline.io import tables
-from pipeline.io.keys import hash_bytes, hash_values
-from pipeline.io.schemas import REQUESTS
-from pipeline.models.base import Family
+from pipeline.io.schemas import ANSWERS, REQUESTS
 from pipeline.planning.resolved import ResolvedJob
-from pipeline.records import SLOT, MediaInfo, MediaKind, Message, Sampling
-from pipeline.tasks.prompts import text_of
-from pipeline.tasks.task import Task
+from pipeline.stages.task_requests import TaskRequests
+from pipeline.tasks.attempts import need_retry, outcomes_of, were_skipped
+from pipeline.tasks.cascade import Calibration, draws_of
+from pipeline.tasks.columns import by_task, slots, task_columns
+from pipeline.tasks.earlier import EarlierAnswers, Known
 
 _BATCH_ROWS = 8192
-_PIECE = 1 << 16  # characters
-_MOST_TOKENS_A_CHARACTER = 4
 
 
-def build_requests(rows: pa.Table, resolved: ResolvedJob) -> pa.Table:
-    parts = [REQUESTS.empty_table()]
-    batches = [rows.slice(start, _BATCH_ROWS) for start in range(0, len(rows), _BATCH_ROWS)]
-    for task in resolved.tasks.values():
-        builder = _TaskRequests(task, resolved)
-        parts += [builder.build(batch, sample) for sample in range(task.config.n) for batch in batches]
-    return pa.concat_tables(parts)
+def build_requests(
+    rows: pa.Table,
+    resolved: ResolvedJob,
+    before: pa.Table | None = None,
+    answers: pa.Table | None = None,
+    calibrations: Mapping[str, Calibration] | None = None,
+) -> pa.Table:
+    """With `before`, an earlier table of these rows' requests, only those that were waiting are made."""
+    builder = _Builder(rows, resolved, ANSWERS.empty_table() if answers is None else answers, calibrations or {})
+    earlier = {} if before is None else by_task(resolved.settings["tasks"], before)
+    for name in resolved.needs:
+        builder.build(name, earlier.get(name))
+    return pa.concat_tables([REQUESTS.empty_table(), *(builder.built[name] for name in resolved.tasks)])
 
 
-def row_sampling(task: TaskConfig, own: str | None, row_id: str, sample: int = 0) -> Sampling:
-    """`own` is the settings that came with the row's conversation, as JSON."""
-    values = {name: getattr(task, name) for name in ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")}
-    if own and task.prompt is None:
-        values |= json.loads(own)
-    if not values["temperature"]:
-        return Sampling(values["max_tokens"], stop=tuple(values["stop"]))
-    values.update(seed=int(hash_values(values["seed"], row_id, sample)[:15], 16), stop=tuple(values["stop"]))
-    return Sampling(**values)
+def count_requests(rows: pa.Table, requests: pa.Table, resolved: ResolvedJob) -> dict[str, Any]:
+    """The fields of Indexed that describe this table."""
+    failed, counts = pc.is_valid(rows["error"]).to_numpy(), {}
+    for name, own in by_task(resolved.settings["tasks"], requests).items():
+        config = resolved.job.tasks[name]
+        shape = len(resolved.askers(name)), config.n, len(rows)
+        decided, asked, refused = (pc.is_valid(own[key]).to_numpy().reshape(shape) for key in ("task", "key", "error"))
+        failed = failed | refused[-1 if config.cascade else 0].any(axis=0)
+        skipped = decided & ~asked & ~refused
+        counts[name] = {"skipped": int(skipped[0].all(axis=0).sum())}
+        if config.retry:
+            counts[name]["retried"] = int(asked[1:].sum())
+        if config.cascade:
+            counts[name] |= {"cheap": int((asked[0] & skipped[1]).sum()), "escalated": int(asked[1].sum())}
+    return {
+        "requests": len(requests) - requests["key"].null_count,
+        "rows_failed": int(failed.sum()),
+        "waiting": requests["task"].null_count,
+        "tasks": {name: own for name, own in counts.items() if any(own.values())},
+    }
 
 
-class _TaskRequests:
-    def __init__(self, task: Task, resolved: ResolvedJob) -> None:
-        self._task = task
-        self._resolved = resolved
-        self._context = resolved.context_length
-        self._task_key = resolved.task_key(task)
-        self._prompter = task.prompter()
-        self._examples = [vars(info) for info in task.example_media]
-        self._tokenise = lru_cache(1024)(self._tokenise_json)
-        self._media_tokens = lru_cache(4096)(self._count_media_tokens)
-        self._describe = lru_cache(1024)(self._describe_sampling)
+class _Builder:
+    def __init__(
+        self, rows: pa.Table, resolved: ResolvedJob, answers: pa.Table, calibrations: Mapping[str, Calibration]
+    ) -> None:
+        self._rows, self._resolved, self._answers, self._calibrations = rows, resolved, answers, calibrations
+        self.built: dict[str, pa.Table] = {}
+        self._known: dict[str, Known] = {}
 
-    def build(self, rows: pa.Table, sample: int) -> pa.Table:
-        requests = pa.Table.from_pylist(list(self._requests(rows, sample)), REQUESTS)
-        for name in ("place",) if self._examples else ("place", "media"):
-            requests = tables.with_column(requests, name, rows[name])
-        return tables.with_column(requests, "error", tables.first_valid(rows["error"], requests["error"])).cast(
-            REQUESTS
-        )
+    def build(self, name: str, before: pa.Table | None) -> None:
+        size, count = len(self._rows), self._resolved.job.tasks[name].n
+        blocks: list[pa.Table] = []
+        for attempt, place in enumerate(self._resolved.askers(name)):
+            model = self._resolved.models[place]
+            maker = TaskRequests(model.tasks[name], model, attempt)
+            for sample in range(count):
+                if before is None and not attempt:
+                    blocks.append(self._make(maker, sample, None))
+                    continue
+                block = self._unasked(None) if before is None else before.slice(len(blocks) * size, size)
+                wanted = waiting = pc.is_null(block["task"]).to_numpy()
+                if waiting.any():
+                    if attempt:
+                        again, known = self._asks_again(name, outcomes_of(blocks[-count], self._answers))
+                        wanted, waiting = waiting & known & again, waiting & known
+                    made = self._make(maker, sample, np.flatnonzero(wanted))
+                    places = np.where(wanted, 2 * size + wanted.cumsum() - 1, waiting * size + np.arange(size))
+                    block = pa.concat_tables([block, self._unasked(name), made]).take(places)
+                blocks.append(block)
+        self.built[name] = pa.concat_tables(blocks)
 
-    def _requests(self, rows: pa.Table, sample: int) -> Iterator[dict[str, Any]]:
-        records = rows.select(["row_id", "media", "messages", "sampling", "error"]).to_pylist()
-        for row, columns in zip(records, self._prompter.columns_of(rows), strict=True):
-            try:
-                yield {"task": self._task.name} | ({} if row["error"] else self._request(row, columns, sample))
-            except RowError as error:
-                yield {"task": self._task.name, "error": error.as_record()}
+    def _make(self, maker: TaskRequests, sample: int, positions: np.ndarray | None) -> pa.Table:
+        """For the rows at these positions, or for all."""
+        rows = self._rows if positions is None else self._rows.take(positions)
+        numbers = range(len(rows)) if positions is None else positions.tolist()
+        parts = [REQUESTS.empty_table()]
+        for start in range(0, len(rows), _BATCH_ROWS):
+            batch = numbers[start : start + _BATCH_ROWS]
+            earlier = (EarlierAnswers(self._resolved.tasks, self._known_of, row) for row in batch)
+            parts.append(maker.build(rows.slice(start, _BATCH_ROWS), sample, earlier))
+        return pa.concat_tables(parts)
 
-    def _request(self, row: dict[str, Any], columns: dict[str, Any], sample: int) -> dict[str, Any]:
-        media = self._examples + row["media"]
-        request = self._prompt(row, columns, sample, media) if self._task.has_prompt else self._media_alone(media)
-        media_set = hash_bytes("".join(item["key"] for item in media).encode())
-        key = hash_bytes(f"{request['question']}{media_set}".encode())
-        request.update(key=key, media_set=media_set if media else key, media=media if self._examples else None)
-        return request
+    def _unasked(self, task: str | None) -> pa.Table:
+        """Every row skipped or, with no task, waiting."""
+        size = len(self._rows)
+        known = {"task": pa.repeat(pa.scalar(task, pa.string()), size), "place": self._rows["place"]}
+        return pa.table([known.get(field.name, pa.nulls(size, field.type)) for field in REQUESTS], REQUESTS)
 
-    def _media_alone(self, media: list[dict[str, Any]]) -> dict[str, Any]:
-        if not media:
-            raise RowError("no_media", f"The row holds no media for task {self._task.name!r} to embed.")
-        for item in media:
-            if item["kind"] not in self._task.family.kinds:
-                raise RowError("unsupported_media", f"{self._task.family.config.name} takes no {item['kind']}.")
-            self._media_tokens(item["kind"], item["width"], item["height"])
-        return {"question": self._task_key, "tokens": (SLOT,) * len(media), "prompt_tokens": 0, "max_tokens": 0}
+    def _asks_again(self, name: str, last: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        """After these outcomes: whether each row has another attempt, and whether that is known yet."""
+        config, settled, skipped = self._resolved.job.tasks[name], last["settled"].to_numpy(), were_skipped(last)
+        if not config.cascade:
+            return need_retry(last), settled
+        calibration = self._calibrations.get(name, Calibration())
+        again, known = calibration.escalates(last, draws_of(self._rows["row_id"], config.seed))
+        return again & ~skipped, (known & settled) | skipped
 
-    def _prompt(
-        self, row: dict[str, Any], columns: dict[str, Any], sample: int, media: list[dict[str, Any]]
-    ) -> dict[str, Any]:
-        task = self._task
-        messages = self._prompter.conversation(columns, (item["kind"] for item in row["media"]), row["messages"])
-        least = task.answer_room
-        if task.uses_sampling:
-            sampling = row_sampling(task.config, row["sampling"], row["row_id"], sample)
-        else:
-            sampling = Sampling(least)
-        tokens, tokens_key = self._tokenise(json.dumps(messages), task.family_for(sampling.max_tokens))
-        media_tokens = sum(self._media_tokens(item["kind"], item["width"], item["height"]) for item in media)
-        length = len(tokens) - len(media) + media_tokens
-        room = self._context - length
-        if room < least:
-            raise RowError(
-                "prompt_too_long",
-                f"The prompt takes {length} tokens ({length - media_tokens} of text and {media_tokens} of "
-                f"media), which leaves no room for an answer in the context of {self._context}.",
-            )
-        max_tokens = max(least, min(sampling.max_tokens, room))
-        described = self._describe(sampling, max_tokens)
-        return {
-            "question": hash_bytes(f"{self._task_key}{tokens_key}{described}".encode()),
-            "tokens": tokens,
-            "sampling": described,
-            "prompt_tokens": length,
-            "max_tokens": max_tokens,
-        }
-
-    def _tokenise_json(self, conversation: str, family: Family) -> tuple[tuple[int, ...], str]:
-        messages = json.loads(conversation)
-        if len(conversation) > _PIECE:
-            self._refuse_long(messages, family)
-        tokens = family.encode_chat(messages)
-        return tokens[: len(tokens) - self._task.overlap], hash_bytes(array("i", tokens).tobytes())
-
-    def _refuse_long(self, messages: list[Message], family: Family) -> None:
-        """Count piece by piece, since a tokenizer takes over a hundred bytes of memory for each byte of text."""
-        text = "".join(map(text_of, messages)).encode(errors="replace").decode()
-        if len(text) * _MOST_TOKENS_A_CHARACTER <= self._context:
-            return
-        tokens = 0
-        for start in range(0, len(text), _PIECE):
-            tokens += len(family.tokenizer.encode_plain(text[start : start + _PIECE]))
-            if tokens > 2 * self._context:  # far more than cutting the text, or a template that trims it, explains
-                raise RowError(
-                    "prompt_too_long",
-                    f"The prompt's {len(text):,} characters take far more than the context of {self._context} tokens.",
-                )
-
-    def _count_media_tokens(self, kind: MediaKind, width: int, height: int) -> int:
-        return len(self._resolved.family.layout(MediaInfo("", kind, width, height)).token_ids)
-
-    @staticmethod
-    def _describe_sampling(sampling: Sampling, max_tokens: int) -> str:
-        """Defaults are left out, so that a setting added later leaves stored keys as they are."""
-        defaults = asdict(Sampling(0))
-        values = asdict(sampling) | {"max_tokens": max_tokens}
-        return json.dumps({name: value for name, value in values.items() if value != defaults[name]}, sort_keys=True)
+    def _known_of(self, name: str) -> Known | None:
+        if name in self.built and name not in self._known:
+            task, outcomes = self._resolved.settings["tasks"][name], outcomes_of(self.built[name], self._answers)
+            values, infos = (column.to_pylist(maps_as_pydicts="lossy") for column in task_columns(task, outcomes))
+            settled = outcomes["settled"].to_numpy().reshape(slots(task), len(self._rows)).all(axis=0)
+            self._known[name] = Known(values, infos, settled.tolist())
+        return self._known.get(name)

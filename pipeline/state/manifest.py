@@ -38,19 +38,23 @@ class Indexed:
     downloads: int = 0  # media from the web, which has no version to check
     skipped: dict[str, int] = field(default_factory=dict)  # members of an archive that are in no row, by suffix
     prompt_rules: int = 0  # the version of the rules that its prompts were written by
+    followed_id: str | None = None  # names its requests again, with those that were made from answers
+    waiting: int = 0  # requests that depend on answers which have yet to come
+    tasks: dict[str, dict[str, int]] = field(default_factory=dict)  # by task: skipped, retried, cheap and escalated
 
     @property
     def asked_id(self) -> str:
-        return self.reuse_id or self.requests_id
+        return self.followed_id or self.reuse_id or self.requests_id
 
     @property
     def asked_digest(self) -> str:
-        more = [part for part in (self.reuse_id, self.prompt_rules) if part]
+        more = [part for part in (self.reuse_id, self.prompt_rules, self.followed_id) if part]
         return hash_values(self.digest, *more) if more else self.digest
 
     @property
     def table_ids(self) -> list[str]:
-        return list(filter(None, (self.scan_id, self.requests_id, self.marks_id, self.reuse_id, self.links_id)))
+        derived = (self.marks_id, self.reuse_id, self.followed_id, self.links_id)
+        return [self.scan_id, self.requests_id, *filter(None, derived)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A task's two output columns, from its stored settings and its answers."""
 
 import json
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.io import tables
+from pipeline.tasks.attempts import attempts, last_attempts, samples, were_skipped
 from pipeline.tasks.kinds import kind_of
 from pipeline.tasks.task import Settings
 
@@ -18,14 +20,25 @@ def as_text(value: object) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def samples(task: Settings) -> int:
-    return task.get("n", 1)
+def slots(task: Settings) -> int:
+    """How many of a shard's requests belong to each row."""
+    return attempts(task) * samples(task)
 
 
-def task_columns(task: Settings, answers: pa.Table) -> tuple[pa.Array, pa.StructArray]:
-    """`answers` has a row for each of a shard's rows, sample by sample, with each request's own error."""
-    kind, count = kind_of(task), samples(task)
+def by_task(tasks: Mapping[str, Settings], table: pa.Table) -> dict[str, pa.Table]:
+    """Each task's part of a shard's requests, or of their outcomes."""
+    rows, start, parts = len(table) // max(1, sum(map(slots, tasks.values()))), 0, {}
+    for name, task in tasks.items():
+        parts[name] = table.slice(start, slots(task) * rows)
+        start += slots(task) * rows
+    return parts
+
+
+def task_columns(task: Settings, outcomes: pa.Table) -> tuple[pa.Array, pa.StructArray]:
+    """`outcomes` has a row for each of a shard's rows, sample by sample and then attempt by attempt."""
+    kind, count, answers = kind_of(task), samples(task), last_attempts(task, outcomes)
     rows = len(answers) // count
+    skipped = were_skipped(answers.slice(0, rows))
     parts = [answers.slice(sample * rows, rows) for sample in range(count)]
 
     def by_row(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -33,7 +46,7 @@ def task_columns(task: Settings, answers: pa.Table) -> tuple[pa.Array, pa.Struct
         if count == 1:
             return values
         order = np.arange(len(values)).reshape(count, rows).T.ravel()
-        return pa.ListArray.from_arrays(np.arange(rows + 1) * count, values.take(order))
+        return pa.ListArray.from_arrays(np.arange(rows + 1) * count, values.take(order), mask=pa.array(skipped))
 
     def merged(name: str, merge: Any) -> pa.Array:
         return tables.whole(reduce(merge, (part[name] for part in parts)))
@@ -46,6 +59,11 @@ def task_columns(task: Settings, answers: pa.Table) -> tuple[pa.Array, pa.Struct
     info |= {name: by_row(values) for name, values in kind.info_fields(task, answers).items()}
     if task.get("reasoning"):
         info["reasoning"] = by_row(answers["reasoning"].cast(pa.string()))
+    if task.get("retry"):
+        made = pc.add(merged("attempt", pc.max_element_wise), 1)
+        info["attempts"] = pc.if_else(merged("asked", pc.or_), made, 0).cast(pa.int32())
+    if task.get("cascade"):
+        info["escalated"] = tables.whole(pc.if_else(answers["asked"], pc.equal(answers["attempt"], 1), None))
     if "reused_from" in answers.column_names:
         info["reused_from"] = merged("reused_from", pc.coalesce)
     info["error"] = public_errors(merged("error", tables.first_valid))

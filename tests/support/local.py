@@ -58,3 +58,8 @@ def run_locally(job, settings=None):
         summary = flow.run(loaded, LocalRunner())
     rows = pq.read_table(loaded.output.uri).to_pylist()
     return summary, sorted(rows, key=lambda row: (row["source"], row["source_row"]))
+
+
+def plan_locally(job, settings=None):
+    with dataflow.in_process():
+        return flow.plan(load_job(job, settings or {}), LocalRunner())

@@ -15,7 +15,10 @@ nav:
       - how-to/caption.md
       - how-to/label.md
       - how-to/extract.md
+      - how-to/evaluate.md
+      - how-to/recaption.md
       - how-to/notebooks.md
+      - how-to/ray-data.md
       - how-to/choose-a-model.md
       - how-to/cluster.md
       - how-to/troubleshoot.md

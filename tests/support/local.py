@@ -26,7 +26,8 @@ class LocalRunner(Runner):
 
     def place(self, resolved, say):
         lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
-        return place(resolved.job, Cluster(2, 0, 0, False, None), resolved.family.has_tower, lacks)
+        family, cluster = resolved.family, Cluster(2, 0, 0, False, None)
+        return place(resolved.job, cluster, family.has_tower, lacks, stock_by_default=family.stock_by_default)
 
     def cpus(self):
         return 2
@@ -38,15 +39,17 @@ class LocalRunner(Runner):
         ledger, answered = Ledger(), Future()
         ledger.begin_run(run, resolved)
         spec = engine_spec(resolved, placement, [part for _, part in work])
-        encoder = Encoder(resolved, "cpu", pools=resolved.job.only_embeds)
+        encoder = placement.encoders and Encoder(resolved, "cpu", pools=resolved.job.only_embeds)
         generator = Generator(resolved.family, spec, AnswerStore(state.answers).add, ledger.call)
         try:
             for order in pacing.orders(resolved, run, placement, spec, work, itertools.count()):
                 for parcel in MediaReader(state)(order):
-                    report(generator(encoder(Preparer(resolved, True)(parcel))))
+                    parcel = Preparer(resolved, bool(encoder))(parcel)
+                    report(generator(encoder(parcel) if encoder else parcel))
         finally:
             generator.close()
-            encoder.close()
+            if encoder:
+                encoder.close()
         answered.set_result(time.monotonic())
         return answered
 

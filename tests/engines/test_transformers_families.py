@@ -18,6 +18,7 @@ from pipeline.engines.transformers.language import LanguageModel
 from pipeline.engines.transformers.stock import StockModel
 from pipeline.errors import ConfigError
 from pipeline.models import open_family
+from pipeline.models.pixels import resize
 from pipeline.models.qwen3_5.language import Language as QwenLanguage
 from tests.engines.support import (
     TOWER,
@@ -111,14 +112,13 @@ assert len(answer.token_ids) == 8
 
 
 class StockInkling(StockModel):
-    """Transformers' towers and language model, on images enlarged as vLLM enlarges them."""
+    """Transformers' towers and language model, on images that are doubled with the filter that we use."""
 
     def inputs(self, case):
         ids, _ = self.family.expand(self.family.encode_chat(case.messages), case.infos)
         inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=int)}
-        images = [Image.fromarray(media) for media in case.media if media.ndim == 3]
-        if images:
-            doubled = [image.resize((2 * image.width, 2 * image.height), Image.LANCZOS) for image in images]
+        if images := [media for media in case.media if media.ndim == 3]:
+            doubled = [resize(image, 2 * image.shape[0], 2 * image.shape[1], Image.LANCZOS) for image in images]
             inputs["pixel_values"] = InklingImageProcessor()(doubled, return_tensors="pt")["pixel_values"]
         if clips := [media for media in case.media if media.ndim == 1]:
             mels = InklingFeatureExtractor()(clips, sampling_rate=16_000, return_tensors="pt")

@@ -58,7 +58,9 @@ def test_images_match_vllm(family):
         mean, std = np.float32(inkling.image_mean), np.float32(inkling.image_std)
         values = (canvas * np.float32(1 / 255) - mean) / std
         patches = torch.from_numpy(values).view(rows, 40, columns, 40, 3).transpose(1, 2).flatten(0, 1)
-        assert torch.equal(patches.bfloat16(), seen["vision_patches_bthwc"][:, 0]), size
+        levels = (patches.bfloat16().float() - seen["vision_patches_bthwc"][:, 0]).abs() * torch.tensor(255 * std)
+        # Two Lanczos filters round differently, and a step of bfloat16 is up to a level.
+        assert levels.max() < 3.3 and levels.mean() < 0.05, size
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_pixels": 90_000}, {"min_pixels": 1}, {"min_pixels": 70_000}])

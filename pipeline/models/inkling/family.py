@@ -150,5 +150,5 @@ def _doubled(height: int, width: int) -> tuple[int, int]:
 
 
 def _resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    # Torch's Lanczos is up to two levels from Pillow's, which the stock processor uses.
-    return pixels.resize_with_pillow(image, height, width, Image.Resampling.LANCZOS)
+    # The stock processor uses Pillow's Lanczos. Torch's is four times as fast, and at most two levels from it.
+    return pixels.resize(image, height, width, Image.Resampling.LANCZOS)

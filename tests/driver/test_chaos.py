@@ -7,9 +7,9 @@ from tests.support.chaos import soak
 pytestmark = [pytest.mark.ray, pytest.mark.s3]
 
 KILLS = {"kill_driver": 1, "kill_engine": 1, "kill_encoder": 1, "kill_task": 1, "replace_node": 1}
-SHORT = KILLS | {"outage": 1, "lost_reply": 1, "throttle": 1, "fill_disk": 1}
-FULL = {"kill_driver": 6, "kill_engine": 24, "kill_encoder": 8, "kill_task": 24, "replace_node": 6, "lose_node": 2}
-FULL |= {"outage": 40, "lost_reply": 40, "throttle": 46, "fill_disk": 4}
+SHORT = KILLS | {"outage": 1, "lost_reply": 1, "throttle": 1, "full_disk": 1}
+FULL = {"kill_driver": 3, "kill_engine": 10, "kill_encoder": 4, "kill_task": 14, "replace_node": 3, "lose_node": 1}
+FULL |= {"outage": 53, "lost_reply": 53, "throttle": 56, "full_disk": 3}
 HELD = 32  # requests that two engines can have answered and not yet stored or handed on
 
 
@@ -28,13 +28,13 @@ def test_the_clean_run_is_right(chaos, oracle):
     ("seed", "faults", "place"),
     [
         pytest.param(2, SHORT, "s3", id="short"),
-        pytest.param(1, KILLS | {"fill_disk": 1}, "folder", id="folder", marks=pytest.mark.long),
+        pytest.param(1, KILLS | {"full_disk": 1}, "folder", id="folder", marks=pytest.mark.long),
         pytest.param(3, FULL, "s3", id="full", marks=[pytest.mark.long, pytest.mark.timeout(2400)]),
     ],
 )
 def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, faults, place):
     cost = chaos.run(seed, faults, f"{store.uri}/{seed}" if place == "s3" else tmp_path)
-    print(f"Equal to a clean run after {sum(faults.values())} faults: {cost}")
+    print(f"Equal to a clean run: {cost}")
     losses = cost.get("failed_runs", 0) + sum(
         count for name, count in faults.items() if name in KILLS or "node" in name
     )

@@ -85,7 +85,6 @@ def test_two_jobs_take_turns_where_only_one_fits(nodes, start):
     second.finish()
 
 
-@pytest.mark.long
 def test_a_job_goes_on_with_the_gpu_that_is_left(nodes, start):
     nodes.add(1), nodes.add(1)
     run = start(POOL | {"engine.replicas": 1})

@@ -8,7 +8,7 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -24,7 +24,7 @@ from tests.support.relay import relay_to
 from tests.support.stand_in import StandIn, requests_seen
 
 SHAPES = ({"cpus": 2}, {"gpus": 2}, {"gpus": 1})
-STORE_FAULTS = ("outage", "lost_reply", "throttle")
+STORE_FAULTS = ("outage", "lost_reply", "throttle", "full_disk")
 
 
 def read_rows(uri):
@@ -91,26 +91,35 @@ class Soak:
         return read_rows(uri)
 
     def run(self, seed, faults, root):
-        """Strike that many times with each kind of fault, in as many jobs as it takes. Returns what that cost."""
-        self.random, self.cost = random.Random(seed), Counter()
-        waiting = list(Counter(faults).elements())
-        self.random.shuffle(waiting)
-        while waiting:
+        """Strike that many times with each kind of fault, in as many jobs as it takes. Returns what that cost.
+
+        The store's faults go on beside the kills, so they also meet a job that is recovering from one.
+        """
+        self.random, self.cost, self.started = random.Random(seed), Counter(), time.monotonic()
+        order = self.random.sample(list(faults), sum(faults.values()), counts=faults.values())
+        kills = [fault for fault in order if fault not in STORE_FAULTS]
+        self.store_faults = self.fail_store([fault for fault in order if fault in STORE_FAULTS], random.Random(seed))
+        while self.cost["faults"] < len(order):
             (self.folder / "slow").touch()
             self.begin(f"{root}/{self.jobs}")
-            try:
-                with suppress(Finished):
-                    while waiting:
-                        started = time.monotonic()
-                        self.strike(waiting[-1])
-                        print(f"{len(waiting)}: {waiting.pop()} in {time.monotonic() - started:.1f} s", flush=True)
-                    (self.folder / "slow").unlink()
-                    self.wait(lambda: False)
-            finally:
-                self.driver.kill()
+            with ExitStack() as stack, suppress(Finished):
+                stack.callback(lambda: self.driver.kill())
+                while kills:
+                    pause = time.monotonic() + self.random.uniform(0, 0.4)
+                    self.wait(lambda pause=pause: time.monotonic() > pause)
+                    getattr(self, kills[-1])()
+                    self.note(kills.pop())
+                self.wait(lambda: self.cost["faults"] == len(order))
+                (self.folder / "slow").unlink()
+                self.wait(lambda: False)
             self.check()
             self.replace_nodes()
         return dict(self.cost)
+
+    def note(self, fault):
+        """A fault waits for its victim, so each one that counts has hit something."""
+        self.cost["faults"] += 1
+        print(f"{time.monotonic() - self.started:.0f} s: fault {self.cost['faults']}, {fault}", flush=True)
 
     def begin(self, uri):
         self.jobs += 1
@@ -118,7 +127,7 @@ class Soak:
         self.start()
 
     def start(self):
-        self.may_fail, self.answered = False, len(requests_seen(self.log))
+        self.may_fail, self.answered = bool(self.relay.fault), len(requests_seen(self.log))
         self.driver = self.nodes.drive(self.job, {"output.uri": self.uri, "engine.args.log": self.log})
 
     def check(self):
@@ -134,6 +143,7 @@ class Soak:
 
     def wait(self, condition):
         def keeping_it_running():
+            next(self.store_faults, None)
             if (status := self.driver.poll()) == 0:
                 raise Finished
             if status is not None:
@@ -143,20 +153,12 @@ class Soak:
                 self.run_again()
             return condition()
 
-        return wait_for(keeping_it_running)
+        return wait_for(keeping_it_running, 300)
 
     def run_again(self):
         rows = [row["row_id"] for row in read_rows(self.uri)]
         assert len(rows) == len(set(rows))
         self.start()
-
-    def strike(self, fault):
-        """A fault waits for its victim, so each one that counts has hit something."""
-        time.sleep(self.random.uniform(0, 0.4))
-        if fault in STORE_FAULTS:
-            self.fail_store(fault, self.random.uniform(0, 1))
-        else:
-            getattr(self, fault)()
 
     def let_it_work(self):
         """Without answers between them, the heavy faults would all meet a job that is starting."""
@@ -172,13 +174,22 @@ class Soak:
 
         self.wait(kill)
 
-    def fail_store(self, fault, seconds, has_hit=lambda: False):
-        self.relay.hits, self.relay.fault = 0, fault
-        try:
-            self.wait(lambda: setattr(self, "may_fail", True) or self.relay.hits or has_hit())
-            time.sleep(seconds)
-        finally:
+    def fail_store(self, faults, chance):
+        """It takes a step whenever the soak waits. A full disk is both the nodes' and the store's."""
+        full, refused = self.folder / "full", self.folder / "refused"
+        for fault in faults:
+            yield from _for(chance.uniform(0.2, 1))
+            self.relay.hits, self.relay.fault = 0, fault
+            if fault == "full_disk":
+                full.touch()
+            while not (self.relay.hits or refused.exists()):
+                yield
+            self.may_fail = True
+            yield from _for(chance.uniform(0, 0.5))
             self.relay.fault = None
+            full.unlink(missing_ok=True)
+            refused.unlink(missing_ok=True)
+            self.note(fault)
 
     def replace_nodes(self):
         self.workers = [node or self.nodes.add(**shape) for node, shape in zip(self.workers, SHAPES, strict=True)]
@@ -217,12 +228,8 @@ class Soak:
         self.nodes.lose(self.workers[lost])
         self.workers[lost] = None
 
-    def fill_disk(self):
-        """The nodes' and the store's."""
-        self.let_it_work()
-        (self.folder / "full").touch()
-        try:
-            self.fail_store("full", self.random.uniform(0, 2), (self.folder / "refused").exists)
-        finally:
-            (self.folder / "full").unlink()
-            (self.folder / "refused").unlink(missing_ok=True)
+
+def _for(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        yield

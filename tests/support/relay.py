@@ -17,7 +17,7 @@ class Relay:
     """Set `fault` to one of these. `hits` counts the requests that met it, but for those of the lease.
 
     `outage` cuts the connection, `lost_reply` does so once the server has done what was asked, `throttle` answers
-    SlowDown, and `full` refuses to store anything.
+    SlowDown, and `full_disk` refuses to store anything.
     """
 
     def __init__(self, port):
@@ -31,7 +31,7 @@ class Relay:
             nonlocal loses_reply
             while data := await from_client.read(1 << 16):
                 request = _REQUEST.match(data)
-                if request and (fault := self.fault) and (fault != "full" or request[1] == b"PUT"):
+                if request and (fault := self.fault) and (fault != "full_disk" or request[1] == b"PUT"):
                     self.hits += b"lease" not in request[2]
                     if fault == "outage":
                         return

@@ -15,6 +15,8 @@ nav:
       - how-to/caption.md
       - how-to/label.md
       - how-to/extract.md
+      - how-to/classify-then-extract.md
+      - how-to/cascade.md
       - how-to/evaluate.md
       - how-to/recaption.md
       - how-to/notebooks.md

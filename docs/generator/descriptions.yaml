@@ -10,13 +10,15 @@ columns:
   copies: [int64, "How many copies of the row there are, counting itself, in such a job."]
   NAME:
     - "by [task](tasks.md)"
-    - The text, the winning choice, the typed value or the vectors. It is a list of these if `n` is above 1, and null if the task failed.
-  NAME_info.finish_reason: [string, "`stop`, or `length` if the answer reached `max_tokens` or the end of the context."]
+    - The text, the winning choice, the typed value or the vectors. It is a list of these if `n` is above 1, and null if the task failed or was skipped.
+  NAME_info.finish_reason: [string, "`stop`, `length` if the answer reached `max_tokens` or the end of the context, or `skipped` if the row was [not asked](tasks.md#conditions)."]
   NAME_info.prompt_tokens: [int32, "The tokens in the prompt, with its media."]
   NAME_info.completion_tokens: [int32, The tokens that the model generated.]
   NAME_info.probabilities: [map of string to double, "Each choice's probability, for a task with `choices`. They sum to 1."]
   NAME_info.text: [string, "What the model wrote, for a task with a `schema`."]
   NAME_info.reasoning: [string, "The model's thought, for a task in which it may [think](tasks.md#thinking)."]
+  NAME_info.attempts: [int32, "How many attempts were made, for a task with a [`retry`](tasks.md#retries)."]
+  NAME_info.escalated: [bool, "Whether the answer is the large model's, for a task with a [`cascade`](tasks.md#cascades)."]
   NAME_info.reused_from: [string, "The `row_id` of the near copy whose answer this is, with `dedupe.near: reuse`."]
   NAME_info.error: [struct, "This task's error, with a `code` and a `message`."]
   error: [struct, "Null if every task succeeded, and otherwise the first error's [`code`](#error-codes) and `message`."]
@@ -30,10 +32,15 @@ summary:
   media_refs: The pictures and clips in all rows of the whole input.
   media_unique: The distinct pictures and clips in the whole input.
   media_to_encode: The pictures and clips that a run would encode.
+  media_scaled_down: The pictures among those that the model would get with under nine tenths of their pixels.
   media_encoded: The pictures and clips that went through the vision encoder, or in encoder mode `engine` were handed to vLLM.
-  requests: The whole input's rows times its tasks and samples, less those that failed at indexing.
+  requests: The whole input's requests, one for each row, task, sample and attempt, less those that were skipped or failed at indexing.
   requests_unique: The distinct requests in the whole input.
   requests_to_generate: The requests that a run would send to the engines.
+  requests_waiting: The most requests that could follow those, and that depend on answers which are not stored yet.
+  tasks: >-
+    For each task that has any, the whole input's rows that were `skipped`, the further attempts (`retried`), and a
+    cascade's rows that stayed `cheap` or were `escalated`.
   requests_generated: The requests that the engines answered.
   prompt_tokens: The tokens in the prompts of the requests that were generated, or would be.
   prompt_tokens_computed: The prompt tokens that were not found in a prefix cache. A plan estimates them.
@@ -55,6 +62,7 @@ summary:
 
 # The cause, and whether the next run retries the row.
 errors:
+  bad_condition: [The task's `when` fails on this row., "No"]
   bad_conversation: [The row's conversation or batch request is malformed., "No"]
   bad_embedding: [The engine got an embedding of the wrong shape or type., "No"]
   bad_prompt: ["The task's template fails on this row, or the model's chat template refuses it.", "No"]
@@ -65,6 +73,7 @@ errors:
   decoder_crashed:
     - Its media killed the process that decoded it, twice.
     - Only if the signal was SIGKILL, as when memory runs out
+  earlier_task_failed: [The task reads the answer of another that failed on this row., If that task is retried]
   encoder_out_of_memory: [Its media does not fit the vision encoder's GPU memory even alone., "Yes"]
   engine_killed:
     - The engine kept dying on this request.

@@ -21,6 +21,7 @@ from tests.support.local import run_locally
 
 ROOT = Path(__file__).parents[2]
 MODELS = re.compile(r"HuggingFaceTB/SmolVLM-256M-Instruct|Qwen/Qwen3\.5-0\.8B")
+LARGER = "HuggingFaceTB/SmolVLM-500M-Instruct"
 BUCKET = "s3://my-bucket/"
 # A block, with the file's name if the sentence before it ends in one; or a table of output rows.
 EXAMPLE = re.compile(
@@ -47,7 +48,7 @@ class Reader:
                 getattr(self, f"_{example['language']}")(example["text"])
 
     def _local(self, text):
-        return MODELS.sub(self._model, text).replace(BUCKET, "")
+        return MODELS.sub(self._model, text).replace(LARGER, f"{self._model}, dtype: bfloat16").replace(BUCKET, "")
 
     def _write_files(self, change=str):
         Path("conf").mkdir(exist_ok=True)

@@ -90,6 +90,19 @@ def test_extract(follow):
     assert [found[1:] for found in sorted(fields)] == written
 
 
+def test_classify_then_extract(follow):
+    reader = follow("docs/how-to/classify-then-extract.md")
+    [rows], [receipts] = reader.outputs, reader.queries
+    asked = [row["source"] for row in rows if row["fields_info"]["finish_reason"] != "skipped"]
+    assert len(rows) == 8 and sorted(asked) == sorted(source for source, *_ in receipts)
+
+
+@pytest.mark.long
+def test_cascade(follow):
+    [counts] = follow("docs/how-to/cascade.md").queries
+    assert sum(count for *_, count in counts) == 300 and sum(count for large, _, count in counts if large) >= 100
+
+
 @pytest.mark.ray
 def test_notebooks(follow):
     [rows] = follow("docs/how-to/notebooks.md").outputs

@@ -51,11 +51,13 @@ OTHER = {
         "choices": ["a", "b"],
         "schema": {"type": "boolean"},
         "hidden_states": {},
+        "when": "a > 1",
+        "retry": [{"max_tokens": 9}],
     },
 }
 # These need another model, an adapter or another task.
 UNTRIED = {f"model.{name}" for name in ("name", "revision", "lora", "min_pixels", "max_pixels", "chat_template_kwargs")}
-UNTRIED |= {f"tasks.a.{name}" for name in ("thinking", "embedding", "lora")}
+UNTRIED |= {f"tasks.a.{name}" for name in ("thinking", "embedding", "lora", "model", "max_pixels", "cascade")}
 
 
 def sections(job):

@@ -40,6 +40,7 @@ _INPUT, _ORIGINALS = "_input", "_originals"
 
 def apply(dataset: ray.data.Dataset, job: Job) -> ray.data.Dataset:
     require(isinstance(dataset, ray.data.Dataset), f"apply takes a Ray Dataset, not {type(dataset).__name__}: use ask.")
+    cluster.refuse_other_rays()
     if not ray.is_initialized():  # the result must outlive the call, so a Ray that is started here stays
         ray.init()
     if job.output:

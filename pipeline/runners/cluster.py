@@ -1,5 +1,6 @@
 """Joining or starting Ray, and what its nodes have."""
 
+import logging
 import os
 import signal
 import threading
@@ -25,6 +26,7 @@ RAY_SERIES = "2.61"  # the one whose private parts ray_internals knows
 LOOK_SECONDS = 2.0  # between looks at the nodes
 _UNLIMITED_NODES = 1000
 _PROBES = 5
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -79,12 +81,13 @@ def on_this_node() -> dict[str, Any]:
 
 
 def wait_for_worker(seconds: float) -> None:
-    """A cluster at zero shows nothing of its workers until a task asks for one."""
-    if not any(node["Resources"].get("CPU") for node in _live_nodes()):
+    """A cluster at zero shows nothing of its workers until a task asks for one. Other jobs may hold every CPU too."""
+    if ray.available_resources().get("CPU", 0) < 1:
+        _log.info("Waiting for a free CPU, for up to %g s.", seconds)
         try:
             ray.get(ray.remote(num_cpus=1)(lambda: None).remote(), timeout=seconds)
         except GetTimeoutError:
-            raise MmpipeError(f"No node with a CPU joined within run.gpu_wait_seconds ({seconds:g} s).") from None
+            raise MmpipeError(f"No CPU became free within run.gpu_wait_seconds ({seconds:g} s).") from None
 
 
 def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
@@ -103,6 +106,8 @@ def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
             content = looked
         elif looked - content > seconds:
             raise MmpipeError(f"No node {missing[0]} joined within run.gpu_wait_seconds ({seconds:g} s).")
+        elif looked - content < 2 * LOOK_SECONDS:
+            _log.info("Waiting for a node %s, for up to %g s.", missing[0], seconds)
 
     return watch
 

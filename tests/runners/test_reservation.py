@@ -8,7 +8,9 @@ import pytest
 import ray
 
 from pipeline.config.jobfile import load_job
+from pipeline.errors import MmpipeError
 from pipeline.planning.placement import Cluster, Node, place
+from pipeline.runners.cluster import wait_for_worker
 from pipeline.runners.reservation import Reservation
 
 pytestmark = pytest.mark.ray
@@ -58,3 +60,8 @@ def test_a_job_that_waits_holds_nothing_and_starts_when_the_other_lets_go():
             first.close()
             assert second.wait(60)
             assert sorted(cards(second.for_encoder, second.for_engine, second.for_engine)) == ["0", "1", "2"]
+
+
+def test_the_wait_for_a_cpu_has_a_deadline():
+    with pytest.raises(MmpipeError, match=r"No CPU became free within run.gpu_wait_seconds \(0.2 s\)"):
+        wait_for_worker(0.2)

@@ -67,7 +67,8 @@ class Chain:
         self.displaced = False
         self._job, self._reservation, self._cluster = resolved.job, reservation, live_cluster()
         self._new_sizes: SimpleQueue[Sizes] = SimpleQueue()
-        self._moved = time.monotonic()
+        self._moved = self._metered = time.monotonic()
+        self.gpu_seconds = 0.0
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._submissions: list[_Submission] = []
@@ -127,6 +128,7 @@ class Chain:
             self._thread.join(_STOP_SECONDS)
             self._follower.join(_STOP_SECONDS)
             ray.kill(self._coordinator)
+            self._meter()
             self._reservation.close()
 
     def _let_it_end(self) -> None:
@@ -140,6 +142,7 @@ class Chain:
     def _follow_nodes(self) -> None:
         try:
             while not self._aborted.wait(LOOK_SECONDS):
+                self._meter()
                 self._cluster = live_cluster()
                 self.placement = grown(self._job, self.placement, self._cluster)
                 self._new_sizes.put(pacing.sizes(self._job, self._cluster, self.placement))
@@ -151,6 +154,10 @@ class Chain:
                     self._give_way()
         except BaseException as error:
             self._fail(error)
+
+    def _meter(self) -> None:
+        since, self._metered = self._metered, time.monotonic()
+        self.gpu_seconds += self._reservation.gpus() * (self._metered - since)
 
     def _give_way(self) -> None:
         with self._lock:  # no submission may end before the engines have stored their answers

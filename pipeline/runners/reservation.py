@@ -5,6 +5,7 @@ all, so two jobs never each hold half of what they need. Every further engine or
 starts whenever that is granted. An actor can use only its own bundle, so none takes another's GPUs.
 """
 
+import math
 from collections import deque
 from typing import Any
 
@@ -67,6 +68,11 @@ class Reservation:
     def lacks_a_node(self) -> bool:
         """Whether GPUs that it held are gone, and Ray has found no others."""
         return any(_state(group) == "RESCHEDULING" for group in list(self._groups))
+
+    def gpus(self) -> int:
+        """Those that it holds now. Part of a GPU is paid for like a whole one."""
+        held = [group for group in list(self._groups) if _state(group) == "CREATED"]
+        return math.ceil(round(sum(bundle["GPU"] for group in held for bundle in group.bundle_specs), 3))
 
     def for_engine(self) -> dict[str, Any]:
         """The options of the next actor. One that spans nodes runs beside its first GPU, but takes none."""

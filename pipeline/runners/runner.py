@@ -37,6 +37,12 @@ class Runner:
     _local = False
     _chain: Chain | None = None
     _planned: Placement | None = None  # what the chain was asked for, before nodes came or went
+    _gpu_seconds = 0.0  # of the chains that have closed
+
+    @property
+    def gpu_seconds(self) -> float:
+        """How long it has held GPUs so far, summed over them."""
+        return self._gpu_seconds + (chain.gpu_seconds if (chain := self._chain) else 0)
 
     def join(self, resolved: ResolvedJob, state: StateFolder, stack: ExitStack) -> None:
         """Join Ray until the stack closes."""
@@ -108,6 +114,7 @@ class Runner:
         chain, self._chain = self._chain, None
         if chain:
             chain.close()
+            self._gpu_seconds += chain.gpu_seconds
 
     def _with_room(self, resolved: ResolvedJob, spec: EngineSpec, more: bool) -> EngineSpec:
         return specs.for_later_waves(resolved, spec) if more else spec

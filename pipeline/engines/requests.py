@@ -104,7 +104,7 @@ class CompletionBuilder:
         self._stop_tokens = {*family.stop_token_ids, sampling.stop_token}
         # A token holds a byte or more. The spare ones cover special tokens, which hold none.
         self._tail = 8 + max((len(stop.encode()) for stop in sampling.stop), default=0)
-        self._logprobs: list[dict[int, float]] = []
+        self.logprobs: list[dict[int, float]] = []
         self.token_ids: list[int] = []
         self.stopped = False
 
@@ -113,7 +113,7 @@ class CompletionBuilder:
             return
         self.token_ids.append(token)
         if logprobs is not None:
-            self._logprobs.append(logprobs)
+            self.logprobs.append(logprobs)
         self.stopped = token in self._stop_tokens or self._wrote_stop_string()
 
     def _wrote_stop_string(self) -> bool:
@@ -130,5 +130,5 @@ class CompletionBuilder:
         reason = "stop" if self.stopped or kept != text else "length"
         fields = (kept.strip(), tuple(self.token_ids), reason, len(prompt_ids))
         if self._sampling.logprobs:
-            return Traced(*fields, tuple(self._logprobs), tuple(prompt_ids), cached_tokens)
-        return Completion(*fields, tuple(self._logprobs))
+            return Traced(*fields, tuple(self.logprobs), tuple(prompt_ids), cached_tokens)
+        return Completion(*fields, tuple(self.logprobs))

@@ -1,9 +1,6 @@
 """A task that is answered with the likeliest of its choices, and the probability of each."""
 
-import asyncio
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
@@ -12,6 +9,7 @@ import pyarrow as pa
 
 from pipeline.config.job import Job
 from pipeline.engines.base import Engine
+from pipeline.engines.choices import paths_of, tree_of
 from pipeline.io import tables
 from pipeline.models.base import Family
 from pipeline.records import Answer, Prompt, Request
@@ -26,9 +24,7 @@ class ChoicesTask(ConstrainedTask):
         self.choices = choices = self.answering_family.encode_choices(self.texts)  # each one's tokens
         self.uses_sampling = self.thinks_first
         self.answer_room = max(map(len, choices))
-        start = len(commonprefix(choices))
-        branches = {choice[:end] for choice in choices for end in range(start, len(choice))}
-        self.engine_calls = len(branches) + self.thinks_first
+        self.engine_calls = len(paths_of(tree_of(choices))) + self.thinks_first
 
     def key_settings(self) -> dict[str, Any]:
         return super().key_settings() | {"choices": self.texts}
@@ -57,23 +53,6 @@ class ChoicesTask(ConstrainedTask):
 async def choice_probabilities(engine: Engine, prompt: Prompt, choices: Sequence[tuple[int, ...]]) -> list[float]:
     """Each choice's likelihood over all its tokens, as a share of all the choices' likelihood."""
     shared = len(commonprefix(choices))  # these tokens weigh the same on every choice
-    prompt = replace(prompt, token_ids=prompt.token_ids + choices[0][:shared])
-    choices = [choice[shared:] for choice in choices]
-    following: dict[tuple[int, ...], list[int]] = {}
-    for choice in choices:
-        for depth, token in enumerate(choice):
-            tokens = following.setdefault(choice[:depth], [])
-            if token not in tokens:
-                tokens.append(token)
-
-    async def score(prefix: tuple[int, ...]) -> dict[tuple[int, ...], float]:
-        scores = await engine.score(replace(prompt, token_ids=prompt.token_ids + prefix), following[prefix])
-        return {(*prefix, token): value for token, value in zip(following[prefix], scores, strict=True)}
-
-    # The bare prompt goes first, so that the longer ones find it in the prefix cache.
-    steps = await score(())
-    for more in await asyncio.gather(*(score(prefix) for prefix in following if prefix)):
-        steps |= more
-    totals = [sum(steps[choice[: depth + 1]] for depth in range(len(choice))) for choice in choices]
-    weights = [math.exp(total - max(totals)) for total in totals]
-    return [weight / sum(weights) for weight in weights]
+    totals = await engine.score_choices(prompt.then(choices[0][:shared]), [choice[shared:] for choice in choices])
+    weights = np.exp(np.array(totals) - max(totals))
+    return (weights / weights.sum()).tolist()

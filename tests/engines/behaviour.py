@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.engines import Engine
 from pipeline.errors import RowError
 from pipeline.records import SLOT, Prompt, Sampling
 
@@ -93,6 +94,34 @@ async def scores_are_the_next_tokens_log_probabilities(engine, prompts):
     assert some == pytest.approx([every[0], *ratings.values(), every[0]], abs=1e-3)
 
 
+async def choices_score_as_their_tokens_do_one_by_one(engine, prompts):
+    # Branches at several depths, a token that recurs, and more followers than vLLM reports at once.
+    choices = [(5,), (6, 7), (6, 8, 9), (6, 8, 10, 11, 10, 12), (13, 13, 13), (14, 15, 16)]
+    wide = [(17, token) for token in range(20, 160)] + [(18, token, 5) for token in range(20, 32)]
+    alone = await engine.generate(prompts[1], Sampling(8))
+    narrow, both, beside = await asyncio.gather(
+        engine.score_choices(prompts[0], choices),
+        engine.score_choices(prompts[4], choices + wide),
+        engine.generate(prompts[1], Sampling(8)),
+    )
+    assert beside == alone
+    assert narrow == pytest.approx(await Engine.score_choices(engine, prompts[0], choices), abs=2e-3)
+    assert both == pytest.approx(await Engine.score_choices(engine, prompts[4], choices + wide), abs=2e-3)
+
+
+async def watched_tokens_are_reported_at_each_step_whatever_the_sampling(engine, prompts):
+    sampling = Sampling(3, temperature=2.0, seed=1, repetition_penalty=1.5)
+    bare, watching, _ = await asyncio.gather(
+        engine.generate(prompts[0], replace(sampling, watched=())),
+        engine.generate(prompts[0], replace(sampling, watched=(0, 9))),
+        engine.score(prompts[1], range(20)),
+    )
+    for at, token in enumerate(bare.token_ids):
+        expected = await engine.score(prompts[0].then(bare.token_ids[:at]), [token, 0, 9])
+        assert bare.logprobs[at] == pytest.approx({token: expected[0]}, abs=1e-3)
+        assert [watching.logprobs[at][shown] for shown in (token, 0, 9)] == pytest.approx(expected, abs=1e-3)
+
+
 async def embeddings_arrive_in_any_dtype_and_read_only(engine, prompts):
     (media,) = prompts[0].media
     rows = torch.tensor(media.data).bfloat16()
@@ -158,6 +187,8 @@ CHECKS = [
     samples_follow_the_models_distribution,
     a_penalty_weighs_on_the_tokens_already_seen,
     scores_are_the_next_tokens_log_probabilities,
+    choices_score_as_their_tokens_do_one_by_one,
+    watched_tokens_are_reported_at_each_step_whatever_the_sampling,
     embeddings_arrive_in_any_dtype_and_read_only,
     the_context_cuts_an_answer,
     bad_requests_fail_alone,

@@ -62,7 +62,8 @@ async def hand_off(family, spec, prompt):
     renderer = renderer_from_config(config)
     processor = InputProcessor(config, renderer)
     requests = []
-    for params in (engine._params(Sampling(4, 0.5, seed=1, stop=("x",)), None), engine._params(Sampling(1), [1, 2])):
+    text = engine._params(Sampling(4, 0.5, seed=1, stop=("x",), repetition_penalty=1.2, watched=()))
+    for params in (text, engine._params(Sampling(2, watched=(1, 2)), allowed_token_ids=[1])):
         (rendered,) = await renderer.render_cmpl_async([await engine._request(prompt)])
         requests.append(processor.process_inputs("id", rendered, params, ("generate",)))
     first, second = requests

@@ -20,6 +20,7 @@ from pipeline.errors import ConfigError
 from pipeline.models import open_family
 from pipeline.models.pixels import resize
 from pipeline.models.qwen3_5.language import Language as QwenLanguage
+from tests.engines.behaviour import choices_score_as_their_tokens_do_one_by_one
 from tests.engines.support import (
     TOWER,
     assert_agree,
@@ -78,6 +79,18 @@ def test_no_tower_is_loaded(tmp_path, name):
     assert not list(filter(TOWER.search, names))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3_5", "llama4", "kimi_vl", "inkling"])
+def test_choices_branch_from_any_kind_of_cache(tmp_path, name):
+    family = tiny_family(name, tmp_path)
+    engine = open_engine(family, SPEC)
+    asyncio.run(engine.start())
+    try:
+        asyncio.run(choices_score_as_their_tokens_do_one_by_one(engine, make_prompts(family, SPEC, usual_cases())))
+    finally:
+        engine.close()
+
+
 def test_text_positions_on_qwen_fail_the_comparison(tmp_path, monkeypatch):
     family, cases = tiny_family("qwen3_5", tmp_path), usual_cases()
     monkeypatch.setattr(QwenLanguage, "positions", LanguageModel.positions)
@@ -101,6 +114,7 @@ def test_fused_kernels_are_bound_when_installed_and_set_aside_on_a_cpu(tmp_path)
 import sys, pytest
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from pipeline.checks.local_answers import answer_cases
+from tests.engines.behaviour import choices_score_as_their_tokens_do_one_by_one
 from tests.engines.support import case, spec_for, tiny_family
 with pytest.raises(SystemError, match="fused"):
     modeling_qwen3_5.causal_conv1d_fn()

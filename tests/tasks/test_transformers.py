@@ -51,7 +51,8 @@ def run(tmp_path, stock):
 
 def test_choices_of_several_tokens_match_a_direct_computation(run, stock):
     choices = ["a cat", "a dog", "an owl"]
-    _, rows = run({"kind": {"prompt": "{{ title }}?", "choices": choices}})
+    summary, rows = run({"kind": {"prompt": "{{ title }}?", "choices": choices}})
+    assert summary.prompt_tokens < summary.prompt_tokens_computed < 1.2 * summary.prompt_tokens
     for row in rows:
         start = stock.inputs(row["number"], f"{row['title']}?")["input_ids"].shape[1]
         totals = []
@@ -64,6 +65,31 @@ def test_choices_of_several_tokens_match_a_direct_computation(run, stock):
         assert np.log([shares[choice] for choice in choices]) == pytest.approx(expected, abs=5e-3)
         assert row["kind"] == choices[np.argmax(expected)]
     assert rows[0]["kind_info"]["probabilities"] != rows[1]["kind_info"]["probabilities"]
+
+
+def test_a_texts_confidence_matches_the_stock_model(run, stock):
+    _, rows = run({"a": {"prompt": "{{ title }}?", "max_tokens": 5, "confidence": True}})
+    for row in rows:
+        inputs = stock.inputs(row["number"], f"{row['title']}?")
+        output = stock.model.generate(**inputs, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
+        chances = torch.cat(output.logits).softmax(-1).amax(-1)
+        found = [row["a_info"][name] for name in ("mean_probability", "lowest_probability")]
+        assert found == pytest.approx([chances.mean().item(), chances.min().item()], rel=5e-3)
+
+
+def test_a_values_confidence_is_its_share_among_those_that_the_schema_allows(run, stock):
+    schema = {"prefixItems": [{"type": "integer", "minimum": 1, "maximum": 3}], "minItems": 1}
+    _, rows = run({"a": {"prompt": "{{ title }}?", "schema": schema, "confidence": True}})
+    digits = stock.processor.tokenizer.convert_tokens_to_ids(["1", "2", "3"])
+    for row in rows:
+        _, output = stock(row["number"], f"{row['title']}?", "[")
+        share, at = output.logits[0, -1, digits].softmax(-1).max(-1)
+        assert row["a"] == [at + 1]
+        assert (
+            row["a_info"]["confidence"]
+            == [row["a_info"]["lowest_probability"]]
+            == [pytest.approx(share.item(), rel=5e-3)]
+        )
 
 
 def test_features_match_the_stock_model(run, stock, tmp_path):

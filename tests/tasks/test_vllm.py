@@ -41,6 +41,23 @@ def test_choices_and_examples_match(session, job):
         assert shares[0] == pytest.approx(shares[1], abs=0.01) and ours["kind"] == theirs["kind"]
 
 
+def test_confidence_and_a_penalty_match_beside_choices(session, job):
+    nested = {"properties": {"pets": {"items": SCHEMA["schema"], "minItems": 1, "maxItems": 2}}, "required": ["pets"]}
+    tasks = {
+        "text": {"prompt": "{{ title }}?", "max_tokens": 24, "repetition_penalty": 1.3, "confidence": True},
+        "fields": {"prompt": "{{ title }}?", "schema": nested, "confidence": True},
+        "kind": {"prompt": "{{ title }}?", "choices": ["a cat", "an owl"]},
+    }
+
+    def figures(row):
+        values = [value for pet in row["fields_info"]["confidence"]["pets"] for value in pet.values()]
+        return [row["text_info"]["mean_probability"], row["text_info"]["lowest_probability"], *values]
+
+    for ours, theirs in on_both(session, job, tasks):
+        assert (ours["text"], ours["fields"]) == (theirs["text"], theirs["fields"])
+        assert figures(ours) == pytest.approx(figures(theirs), rel=0.01) and 0 < figures(ours)[2] < 1
+
+
 def test_even_random_weights_keep_to_a_schema(session, job):
     rows = list(on_both(session, job, {"greedy": SCHEMA, "sampled": SCHEMA | {"temperature": 2, "n": 4}}))
     assert all(ours["greedy"] == theirs["greedy"] for ours, theirs in rows)

@@ -6,9 +6,12 @@ import asyncio
 import itertools
 import weakref
 from contextlib import aclosing
+from functools import partial
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import Engine
+from pipeline.engines.choices import score_by_paths
 from pipeline.engines.requests import CompletionBuilder, as_tensor, check_prompt, check_tokens, lay_out
 from pipeline.engines.vllm import lora, settings, tuning
 from pipeline.engines.vllm.launch import Launch, preload
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     import torch
 
     from pipeline.engines.base import EngineSpec
+    from pipeline.engines.choices import Path, Tokens, Tree
     from pipeline.models.base import Family
     from pipeline.records import Completion, MediaInput, StateSelection
 
@@ -97,15 +101,39 @@ class VllmEngine(Engine):
         check_tokens(self.family, candidates)
         request = await self._request(prompt)
         distinct = list(dict.fromkeys(candidates))
-        found: dict[int, Any] = {}
+        found: dict[int, float] = {}
         for start in range(0, len(distinct), _CANDIDATES_A_CALL):
             wanted = distinct[start : start + _CANDIDATES_A_CALL]
-            _, output = await self._ask(request, prompt.adapter, Sampling(max_tokens=1, watched=tuple(wanted)))
-            found |= output.outputs[0].logprobs[0]
-        return [found[token].logprob for token in candidates]
+            answer, _ = await self._ask(request, prompt.adapter, Sampling(max_tokens=1, watched=tuple(wanted)))
+            found |= answer.logprobs[0]
+        return [found[token] for token in candidates]
+
+    async def score_choices(self, prompt: Prompt, choices: Sequence[Tokens]) -> list[float]:
+        check_tokens(self.family, [token for choice in choices for token in choice])
+        return await score_by_paths(choices, partial(self._follow, prompt))
+
+    async def _follow(self, prompt: Prompt, tree: Tree, path: Path) -> list[dict[int, float]]:
+        """Generate along the path, with its own tokens alone allowed, which leaves the log-probabilities as they are.
+
+        vLLM cannot be told their order. If the model prefers another, the steps up to there are returned.
+        """
+        start, watched = path[0], {*tree[path[0]]}
+        if len(watched) > _CANDIDATES_A_CALL:
+            return [dict(zip(tree[start], await self.score(prompt.then(start), tree[start]), strict=True))]
+        route: list[int] = []
+        for prefix in path[1:]:
+            if len(more := watched.union(tree[prefix])) > _CANDIDATES_A_CALL:
+                break
+            route, watched = [*route, prefix[-1]], more
+        sampling = Sampling(max_tokens=len(route) + 1, watched=tuple(watched))
+        request = await self._request(prompt.then(start))
+        answer, _ = await self._ask(request, prompt.adapter, sampling, allowed_token_ids=route or None)
+        self.computed_tokens += len(answer.token_ids) - 1
+        return answer.logprobs[: len(commonprefix([route, answer.token_ids])) + 1]
 
     async def prime(self, prefix: Prompt) -> None:
-        await self._ask(await self._request(prefix), prefix.adapter, Sampling(max_tokens=1), primer=True)
+        request = await self._request(prefix)
+        await self._ask(request, prefix.adapter, Sampling(max_tokens=1), extra_args={tuning.PRIMER: True})
 
     async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         from vllm import PoolingParams
@@ -157,14 +185,13 @@ class VllmEngine(Engine):
         return token_ids, [_stock_item(self.family, media) for media in prompt.media]
 
     async def _ask(
-        self, request: dict[str, Any], adapter: str | None, sampling: Sampling, primer: bool = False
+        self, request: dict[str, Any], adapter: str | None, sampling: Sampling, **more: Any
     ) -> tuple[CompletionBuilder, Any]:
-        """The answer, and vLLM's last output."""
+        """The answer, and vLLM's last output. `more` goes to its SamplingParams."""
         llm = self._running()
         adapted = None if adapter is None else self._launch.adapters[adapter]
         try:
-            params = self._params(sampling)
-            params.extra_args = {tuning.PRIMER: True} if primer else None
+            params = self._params(sampling, **more)
             for _ in range(_ATTEMPTS):
                 answer = CompletionBuilder(self.family, sampling)
                 rendered, number = await self._render(llm, request), str(next(self._numbers))
@@ -188,7 +215,7 @@ class VllmEngine(Engine):
     def _count(self, output: Any) -> None:
         self.computed_tokens += len(output.prompt_token_ids) - (output.num_cached_tokens or 0)
 
-    def _params(self, sampling: Sampling) -> Any:
+    def _params(self, sampling: Sampling, **more: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         stop_tokens = {*self.family.stop_token_ids, sampling.stop_token} - {None}
@@ -208,6 +235,7 @@ class VllmEngine(Engine):
             detokenize=False,
             skip_clone=True,
             output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
+            **more,
         )
 
     def _running(self) -> Any:

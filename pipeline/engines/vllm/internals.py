@@ -13,7 +13,8 @@ NAMES = {
     "vllm.lora.request": "LoRARequest.lora_name LoRARequest.lora_int_id LoRARequest.lora_path",
     "vllm.renderers": "BaseRenderer.render_cmpl BaseRenderer.render_cmpl_async",
     "vllm.sampling_params": """RequestOutputKind.DELTA RequestOutputKind.FINAL_ONLY StructuredOutputsParams.json
-        SamplingParams.extra_args SamplingParams.logprob_token_ids SamplingParams.skip_clone""",
+        SamplingParams.allowed_token_ids SamplingParams.extra_args SamplingParams.logprob_token_ids
+        SamplingParams.skip_clone""",
     "vllm.usage.usage_lib": "UsageContext.LLM_CLASS",
     "vllm.v1.engine.async_llm": """AsyncLLM.from_vllm_config AsyncLLM.generate AsyncLLM.encode AsyncLLM.add_lora
         AsyncLLM.collective_rpc AsyncLLM.errored AsyncLLM.model_config AsyncLLM.renderer AsyncLLM.shutdown""",

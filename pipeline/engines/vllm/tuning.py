@@ -21,6 +21,7 @@ _LEAST_SEQUENCES = 8
 # A running request's share of the cache, in recurrent states: its own and a page of keys, and then its primer's too.
 _STATES, _PRIMED_STATES = 1.5, 2.4
 _PRIMED_STEP_TOKENS = 8192  # half of vLLM's, so that the few requests in flight still fill several steps
+_CPU_BLOCK = 32  # tokens, the fewest that its attention takes. The cache holds whole blocks, of 128 by default
 _GRAPH_ARGUMENTS = frozenset(
     {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config"}
 )
@@ -48,6 +49,8 @@ def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
     elif family.state_bytes and family.has_tower:  # with nothing to share, saving states only costs
         settings["enable_prefix_caching"] = False
     if spec.device == "cpu":
+        if spec.shares_prefixes and not family.state_bytes and "kv_lora_rank" not in family.text_config:
+            settings["block_size"] = _CPU_BLOCK  # recurrent layers and latent attention set their own
         # Together these skip the warm-up, and the claim on most of the machine's memory.
         return settings | {"enforce_eager": True, "kv_cache_memory_bytes": _cpu_cache_bytes(family, spec)}
     if primed:

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from PIL import Image
+from skimage import data
 
 from pipeline.checks.preview import preview_rows
 from pipeline.config.jobfile import load_job
@@ -72,6 +73,32 @@ def test_a_failed_earlier_task_is_named_downstream(job):
     assert rows[5]["error"]["code"] == "refused"
     error = rows[5]["check_info"]["error"]
     assert error["code"] == "earlier_task_failed" and "'total'" in error["message"]
+
+
+def test_a_later_task_can_go_on_after_a_skip_or_a_failure(job):
+    job["tasks"] = {
+        "first": {"prompt": "{{ 'refuse' if number == 1 else 'Say 7.' }}", "when": "number < 2"},
+        "shown": {"prompt": "Say {{ 'failed' if tasks.first_info.error else tasks.first | default('nothing') }}."},
+        "absent": {"prompt": "Say yes.", "when": "number != 1 and tasks.first is none"},
+        "unequal": {"prompt": "Say yes.", "when": "number != 1 and tasks.first != '8'"},
+        "broken": {"prompt": "Say yes.", "when": "number != 2 or hint > 3"},
+    }
+    _, rows = run_locally(job, {"input.limit": 3})
+    got = [(row["shown"], row["absent"], row["unequal"]) for row in rows]
+    assert got == [("7", None, "yes"), ("failed", None, None), ("nothing", "yes", None)]
+    assert rows[2]["error"]["code"] == "bad_condition"
+
+
+def test_near_copies_share_the_first_answer_and_each_goes_on_from_it(job, tmp_path):
+    shutil.rmtree(tmp_path / "in")
+    (tmp_path / "in").mkdir()
+    photo = Image.fromarray(data.chelsea())
+    photo.save(tmp_path / "in" / "a.png")
+    photo.save(tmp_path / "in" / "b.jpg")
+    job["tasks"] = {"first": {"prompt": "Say one."}, "second": {"prompt": "Say {{ tasks.first }} more."}}
+    summary, rows = run_locally(job, {"dedupe.near": "reuse"})
+    assert [(row["second"], row["copies"]) for row in rows] == [("one more", 2)] * 2
+    assert summary.requests_generated == 3 and run_locally(job, {"dedupe.near": "reuse"})[0].requests_generated == 0
 
 
 def test_pictures_are_filtered_by_their_measures_before_any_model_sees_them(job):

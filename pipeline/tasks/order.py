@@ -1,6 +1,6 @@
 """Which tasks read which others' answers, and so in what order they are asked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
@@ -10,7 +10,7 @@ from jinja2 import Environment, nodes
 from pipeline.config.task import TaskConfig
 from pipeline.errors import ConfigError
 from pipeline.tasks.earlier import task_of
-from pipeline.tasks.prompts import TASKS, Prompter
+from pipeline.tasks.prompts import TASKS, Prompter, Template
 
 Tasks = Mapping[str, TaskConfig]
 
@@ -18,7 +18,7 @@ Tasks = Mapping[str, TaskConfig]
 def needs(tasks: Tasks) -> dict[str, set[str]]:
     """For each task, those that it reads. A task comes after these, unless there is a circle."""
     graph = {
-        name: {task for _, tree in _trees(name, config) for read in _reads(tree) if (task := task_of(read, tasks))}
+        name: {task for own in _readers(name, config) for read in _reads(_tree(own)) if (task := task_of(read, tasks))}
         for name, config in tasks.items()
     }
     with suppress(CycleError):  # `check_order` refuses it, once it is known that `tasks` is not the input's column
@@ -28,20 +28,10 @@ def needs(tasks: Tasks) -> dict[str, set[str]]:
 
 def check_order(tasks: Tasks) -> None:
     """Refuse what would otherwise skip or fail every row."""
+    choices = {name: config.choices for name, config in tasks.items()}
     for name, config in tasks.items():
-        for setting, tree in _trees(name, config):
-            reads = _reads(tree)
-            if len(reads) < sum(node.name == TASKS for node in tree.find_all(nodes.Name)):
-                raise ConfigError(f"{setting} must name each task that it reads, as in `tasks.{next(iter(tasks))}`.")
-            for read in reads:
-                if not task_of(read, tasks):
-                    raise ConfigError(f"{setting} reads tasks.{read}, which the job lacks; {_hint(read, list(tasks))}")
-            for read, value in _comparisons(tree):
-                if read in tasks and (choices := tasks[read].choices) and value not in choices:
-                    raise ConfigError(
-                        f"{setting} compares tasks.{read} with {value!r}, which is not one of its choices; "
-                        + _hint(str(value), list(choices))
-                    )
+        for template in _readers(name, config):
+            check_reads(template, choices)
     try:
         TopologicalSorter(needs(tasks)).prepare()
     except CycleError as error:
@@ -49,10 +39,29 @@ def check_order(tasks: Tasks) -> None:
         raise ConfigError(f"The tasks read one another's answers in a circle: {circle}.") from None
 
 
-def _trees(name: str, config: TaskConfig) -> Iterator[tuple[str, nodes.Template]]:
-    for template in Prompter(name, config).templates:
-        if TASKS in template.variables:
-            yield template.setting, Environment().parse(template.source)
+def check_reads(template: Template, choices: Mapping[str, Sequence[str] | None]) -> None:
+    """Refuse a task or a choice that does not exist. `choices` has an entry for every task."""
+    setting, tree = template.setting, _tree(template)
+    reads = _reads(tree)
+    if len(reads) < sum(node.name == TASKS for node in tree.find_all(nodes.Name)):
+        raise ConfigError(f"{setting} must name each task that it reads, as in `tasks.{next(iter(choices), 'NAME')}`.")
+    for name in reads:
+        if not task_of(name, choices):
+            raise ConfigError(f"{setting} reads tasks.{name}, which the job lacks; {_hint(name, list(choices))}")
+    for read, value in _comparisons(tree):
+        if read and (own := choices.get(read)) and value not in own:
+            raise ConfigError(
+                f"{setting} compares tasks.{read} with {value!r}, which is not one of its choices; "
+                + _hint(str(value), list(own))
+            )
+
+
+def _readers(name: str, config: TaskConfig) -> list[Template]:
+    return [template for template in Prompter(name, config).templates if TASKS in template.variables]
+
+
+def _tree(template: Template) -> nodes.Template:
+    return Environment().parse(template.source)
 
 
 def _read(node: nodes.Node) -> str | None:

@@ -23,7 +23,7 @@ from pipeline.tasks.sandbox import BoundedTemplate, OverLimitError
 
 MAX_CHARACTERS = 4_000_000  # in one conversation
 TASKS, MEDIA_INFO = "tasks", "media_info"  # variables of ours, unless the input has a column of the name
-_WHOLE_ROW = "row"  # reaches columns whose names are not identifiers: {{ row["file name"] }}
+WHOLE_ROW = "row"  # reaches columns whose names are not identifiers: {{ row["file name"] }}
 _SINGLE_BRACES = re.compile(r"(?<!\{)\{ ?(\w[\w -]{0,80})\}(?!\})")
 
 
@@ -33,7 +33,7 @@ def _bind(variables: frozenset[str], columns: tuple[str, ...]) -> list[tuple[str
     return [(name, find_column(name, columns)) for name in sorted(variables)]
 
 
-class _Template:
+class Template:
     _error_code = "bad_prompt"
 
     def __init__(self, setting: str, source: str, marker: str | None) -> None:
@@ -78,7 +78,7 @@ class _Template:
         if self._constant is not None:
             return self._constant
         values = {
-            name: columns[column] if column else _whole_row(columns) if name == _WHOLE_ROW else None
+            name: columns[column] if column else _whole_row(columns) if name == WHOLE_ROW else None
             for name, column in _bind(self.variables, tuple(columns))
         }
         try:
@@ -89,7 +89,7 @@ class _Template:
             raise RowError(self._error_code, f"{self.setting} failed on this row: {error}") from None
 
 
-class Condition(_Template):
+class Condition(Template):
     """An expression over a row's columns, with or without the double braces of a prompt."""
 
     _error_code = "bad_condition"
@@ -116,8 +116,8 @@ class Prompter:
             question = [*({"type": kind} for kind in kinds or ()), _text(example.prompt)]
             self._examples.append({"role": "user", "content": question})
             self._examples.append({"role": "assistant", "content": [_text(example.answer)]})
-        self._prompt = None if task.prompt is None else _Template(f"tasks.{name}.prompt", task.prompt, marker)
-        self._system = None if task.system is None else _Template(f"tasks.{name}.system", task.system, marker)
+        self._prompt = None if task.prompt is None else Template(f"tasks.{name}.prompt", task.prompt, marker)
+        self._system = None if task.system is None else Template(f"tasks.{name}.system", task.system, marker)
         self._when = None if task.when is None else Condition(f"tasks.{name}.when", task.when)
         self.templates = [template for template in (self._when, self._prompt, self._system) if template]
         self.variables = frozenset(name for template in self.templates for name in template.variables)
@@ -126,7 +126,7 @@ class Prompter:
         """Refuses a template that uses a column which the input lacks. Returns warnings about the others."""
         known = list(columns)
         for template in self.templates:
-            for name, column in _bind(template.variables - {_WHOLE_ROW, TASKS}, tuple(known)):
+            for name, column in _bind(template.variables - {WHOLE_ROW, TASKS}, tuple(known)):
                 if column or (name == MEDIA_INFO and measured):
                     continue
                 if name == MEDIA_INFO:
@@ -145,7 +145,7 @@ class Prompter:
     def columns_of(self, rows: pa.Table, earlier: Iterable[EarlierAnswers] = ()) -> Iterator[dict[str, Any]]:
         """For each scanned row, the columns that this task reads. `earlier` has an entry for each row too."""
         names = [name.removeprefix(USER_PREFIX) for name in rows.schema.names if name.startswith(USER_PREFIX)]
-        if _WHOLE_ROW not in self.variables:
+        if WHOLE_ROW not in self.variables:
             names = [column for _, column in _bind(self.variables, tuple(names)) if column]
         values = {name: labelled_values(rows.field(USER_PREFIX + name), rows[USER_PREFIX + name]) for name in names}
         unbound = {name for name, column in _bind(self.variables, tuple(names)) if not column}

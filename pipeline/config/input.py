@@ -6,6 +6,7 @@ from typing import Literal
 
 from pipeline.config.fields import REQUIRED, setting
 from pipeline.config.filters import Filter
+from pipeline.config.pages import Pages
 from pipeline.errors import ConfigError
 
 Format = Literal[
@@ -53,12 +54,16 @@ class InputConfig:
     """The dotted path to the rows in a JSON file, or `.` for its top level, which is detected when it is not set."""
     media_optional: bool = setting(False, "index")
     """Send a row to the model even if its media cells are empty and it holds no prompt of its own."""
+    pages: str | None = setting(None, "index", "output")
+    """Read PDFs and TIFFs as documents: `each` makes a row of each page, and `all` or `1-3,7` one row of those."""
 
     def __post_init__(self) -> None:
         if self.sample is not None and not 0 < self.sample <= 1:
             raise ConfigError("input.sample is a fraction above 0 and at most 1; input.limit takes a count.")
         if self.filter is not None:
             Filter(self.filter)
+        if self.pages is not None:
+            Pages.parse(self.pages)
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except (LookupError, ValueError):

@@ -1,18 +1,22 @@
 """Decoding in a child process, so that a file which crashes its decoder costs one row and not the worker.
 
-It copies every picture between processes, so it is for work that has already lost a worker.
+It copies every picture between processes, so plain images use it only in work that has already lost a worker.
 """
 
 from __future__ import annotations
 
+import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import numpy as np
 
 from pipeline.errors import MmpipeError, RowError
 
@@ -26,7 +30,7 @@ _TRIES = 2  # the first child may have been killed from outside, or harmed by an
 _START = "import sys; sys.path[:] = sys.argv[2:]; from pipeline.media.isolation import serve; serve(int(sys.argv[1]))"
 
 
-class _Child:
+class Child:
     """Started on first use, and again after each death. It ends when its parent's end of the pipe closes."""
 
     def __init__(self) -> None:
@@ -39,10 +43,14 @@ class _Child:
                 pipe = self._running[1] if self._running else self._start()
                 try:
                     pipe.send(message)
-                    result = pipe.recv()
+                    result = _receive(pipe)
                 except (EOFError, OSError):
-                    status = self.stop()
+                    if (status := self.stop()) == -signal.SIGPROF:
+                        raise RowError("too_slow", "it takes longer than media.max_render_seconds") from None
                     continue
+                except BaseException:  # or the next call would get this one's result
+                    self.stop()
+                    raise
                 if isinstance(result, Exception):
                     raise result
                 return result
@@ -72,14 +80,14 @@ class _Child:
         return ours
 
 
-_child: _Child | None = None
+_child: Child | None = None
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
     """Inside, every thread's calls of `may_crash` functions go to one child."""
     global _child
-    outer, _child = _child, (child := _Child())
+    outer, _child = _child, (child := Child())
     try:
         yield
     finally:
@@ -96,18 +104,51 @@ def may_crash(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     return call
 
 
+@contextmanager
+def cpu_limit(seconds: float) -> Iterator[None]:
+    """For a child. The signal ends it even inside a library, and a busy machine does not bring it on sooner."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _send(pipe: Connection, value: object) -> None:
+    """Arrays follow the pickle as they are, which spares three copies of each."""
+    arrays: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
+    pipe.send((head, [len(array.raw()) for array in arrays]))
+    for rest in (array.raw() for array in arrays):
+        while rest:
+            rest = rest[os.write(pipe.fileno(), rest) :]
+
+
+def _receive(pipe: Connection) -> Any:
+    head, sizes = pipe.recv()
+    arrays = [np.empty(size, np.uint8) for size in sizes]
+    for rest in (array.data for array in arrays):
+        while rest:
+            if not (count := os.readv(pipe.fileno(), [rest])):
+                raise EOFError
+            rest = rest[count:]
+    return pickle.loads(head, buffers=arrays)
+
+
 def serve(descriptor: int) -> None:
     from multiprocessing.connection import Connection
 
     pipe = Connection(descriptor)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its parent
     pipe.send("ready")
     while True:
         try:
             function, arguments, options = pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             return
         try:
             result = function(*arguments, **options)
         except Exception as error:
             result = error
-        pipe.send(result)
+        with suppress(ConnectionError):
+            _send(pipe, result)

@@ -2,6 +2,8 @@
 
 import re
 
+from pipeline.media.containers import SETTINGS, container_of_bytes
+
 # MP4 and QuickTime, Matroska and WebM, AVI, Flash, Windows Media, and MPEG's two streams.
 _VIDEO = (
     rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01"
@@ -22,5 +24,7 @@ def explain_unknown(data: bytes) -> str:
     """Why these bytes are not media."""
     for pattern, name in _OTHERS:
         if re.match(pattern, data[:256]):
-            return f"it is {name}, not an image or clip in a supported format"
+            format = container_of_bytes(data[:256], SETTINGS)
+            advice = f": set {SETTINGS[format.kind]} to read it" if format else ""
+            return f"it is {name}, not an image or clip in a supported format{advice}"
     return "it is not an image or clip in a supported format, or its header is damaged"

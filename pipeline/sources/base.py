@@ -19,6 +19,7 @@ from pipeline.config.input import InputConfig
 from pipeline.config.names import find_column
 from pipeline.errors import RowError
 from pipeline.io import storage
+from pipeline.media.containers import Opened
 from pipeline.sources.roles import Roles, gather_evidence
 
 SHARD_BYTES = 256 << 20
@@ -40,6 +41,7 @@ class Blob:
     size: int
     read: Callable[[], bytes]
     remote: bool = False
+    uri: str | None = None  # if it is a file of its own
 
 
 @dataclass(slots=True)
@@ -56,8 +58,11 @@ class Record:
 class Reader(ABC):
     """Reads one file, or the piece of it that `detail` describes."""
 
-    def __init__(self, uri: str, source: str, detail: Mapping[str, Any], config: InputConfig) -> None:
+    def __init__(
+        self, uri: str, source: str, detail: Mapping[str, Any], config: InputConfig, opened: Opened = ()
+    ) -> None:
         self.uri = uri
+        self.opened = opened
         self.source = source
         self.skipped: Counter[str] = Counter()  # members of an archive that are in no row, by suffix
         self.detail = detail
@@ -91,7 +96,7 @@ class Reader(ABC):
 
     def find_evidence(self) -> dict[str, str]:
         with contextlib.closing(self.records()) as records:
-            return gather_evidence(record.values for record in intact(records))
+            return gather_evidence((record.values for record in intact(records)), self.opened)
 
     def column_names(self, needed: Collection[str]) -> Collection[str]:
         """Column names, from as many rows as it takes to find those needed."""

@@ -12,12 +12,27 @@ from pybase64 import b64decode
 
 from pipeline.errors import RowError
 from pipeline.io import storage
+from pipeline.media.containers import HEAD_BYTES
 from pipeline.media.sniff import kind_of_bytes
 
-KEYS = ("bytes", "data", "base64", "url", "image_url", "path", "src", "image", "audio", "file_uri", "fileUri")
+KEYS = (
+    "bytes",
+    "data",
+    "base64",
+    "url",
+    "image_url",
+    "path",
+    "src",
+    "image",
+    "audio",
+    "file_uri",
+    "fileUri",
+    "file_data",
+)
 LONGEST_PATH = 4096
 _DATA_URI = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _BASE64_HEAD = re.compile(r" ?([A-Za-z0-9+/_-]{24})")
+_BASE64_CONTAINER = re.compile(r"JVBERi0|AAAA.GZ0eX|GkXfo")  # PDF, MP4 and Matroska
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://\S*\s*\Z", re.IGNORECASE)
 _QUOTED = r"""b?'(?:[^'\\]++|\\.)*+'|b?"(?:[^"\\]++|\\.)*+\""""
@@ -64,7 +79,7 @@ def read_printed(text: str) -> Any:
 
 
 def is_inline(text: str) -> bool:
-    if _DATA_URI.match(text) or _is_base64(text):
+    if _DATA_URI.match(text) or _is_base64(text) or is_inline_container(text):
         return True
     return len(text) > LONGEST_PATH and "://" not in text[:16]
 
@@ -74,6 +89,11 @@ def is_inline_media(text: str) -> bool:
     if header := _DATA_URI.match(text):
         return header[1].lower().startswith(("image/", "audio/")) or _is_base64(text[header.end() :])
     return _is_base64(text) and not text.startswith("//")  # see roles._beyond_chance
+
+
+def is_inline_container(text: str) -> bool:
+    start = header.end() if (header := _DATA_URI.match(text)) else 0
+    return bool(_BASE64_CONTAINER.match(text, start)) and "." not in text[-6:]
 
 
 def decode_inline(text: str) -> bytes:
@@ -90,6 +110,17 @@ def decode_inline(text: str) -> bytes:
         return b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
         raise RowError("undecodable", "it is not valid base64") from None
+
+
+def head_of(reference: bytes | str) -> bytes:
+    """The first bytes of what a cell holds itself, or none if they cannot be decoded."""
+    if isinstance(reference, bytes):
+        return reference[:HEAD_BYTES]
+    start = header.end() if (header := _DATA_URI.match(reference)) else 0
+    try:
+        return decode_inline(reference[: start + 32])
+    except RowError:
+        return b""
 
 
 def is_url(text: str) -> bool:

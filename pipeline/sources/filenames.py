@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from pipeline.errors import RowError
 from pipeline.io.text import printable
+from pipeline.media.containers import SETTINGS, Opened, container_of_name
 from pipeline.media.sniff import kind_of_name
 
 # Thumbnails, recycle bins and snapshots of Synology, QNAP, NetApp, Windows, macOS and Linux.
@@ -47,22 +48,30 @@ def _is_cluttered_folder(folder: str) -> bool:
     return any(map(is_clutter, folder.split("/"))) if folder else False
 
 
-def is_visible(path: str) -> bool:
+def is_visible(path: str, opened: Opened = ()) -> bool:
     """In a folder, `_` hides a name too. But cameras name photos `_DSC0001.jpg`, and partitions may start with it."""
     *folders, last = path.split("/")
     if is_clutter(path) or any(part[:1] == "_" and "=" not in part for part in folders):
         return False
-    return last[:1] != "_" or "=" in last or last.lower().endswith((".txt", ".caption")) or is_media(last)
+    return last[:1] != "_" or "=" in last or last.lower().endswith((".txt", ".caption")) or is_media(last, opened)
 
 
-def is_media(name: str) -> bool:
-    return "." in name and kind_of_name(name) is not None
+def is_media(name: str, opened: Opened = ()) -> bool:
+    return "." in name and bool(kind_of_name(name) or (opened and container_of_name(name, opened)))
 
 
-def unread_media(name: str) -> RowError | None:
-    """The error for a file that looks like media, but is of a kind that no model here is given."""
+def unread_media(name: str, opened: Opened = ()) -> RowError | None:
+    """The error for a file that looks like media, but is of a kind that the job does not read."""
     kind = UNREAD_KINDS.get(posixpath.splitext(name)[1][1:].lower())
-    return RowError("unsupported_media", f"{printable(name)} is {kind}, which is not supported") if kind else None
+    if not kind or container_of_name(name, opened):
+        return None
+    return RowError("unsupported_media", f"{printable(name)} is {kind}, which is not supported{how_to_read(name)}")
+
+
+def how_to_read(name: str) -> str:
+    """The end of a message about a file whose kind a setting turns on."""
+    format = container_of_name(name, SETTINGS)
+    return f" unless {SETTINGS[format.kind]} is set" if format else ""
 
 
 def composed(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.config.names import column_of, find_column, plain_name, read_field, walk_fields
 from pipeline.errors import RowError
+from pipeline.media.containers import DOCUMENT, VIDEO, Opened, container_of_bytes, container_of_name
 from pipeline.media.sniff import kind_of_bytes, kind_of_name
 from pipeline.sources import cells
 from pipeline.sources.filenames import UNREAD_KINDS, UNREAD_PICTURE
@@ -29,6 +30,7 @@ _STEMS = {
 }
 _FORMS = ("", "bytes", "data", "base64", "b64", "path", "file", "filepath", "filename", "url", "uri", "link")
 _GENERAL = ("filename", "filepath", "path", "file", "media", "url", "uri", "link", "src")
+KIND_CALLED: dict[str | None, str] = {"a video": VIDEO, "a PDF": DOCUMENT}
 _CONVERSATIONS = ("messages", "conversations", "conversation", "body")
 _REQUESTS = ("params", "request", "model_input", "contents")  # common words, so they count only by what they hold
 _PROMPTS = ("prompt", "question")
@@ -170,14 +172,14 @@ def media_rank(name: str) -> tuple[str, int, int] | None:
     return None
 
 
-def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+def gather_evidence(rows: Iterable[Mapping[str, Any]], opened: Opened = ()) -> dict[str, str]:
     """Looks at the first rows, and at more of them while none shows any media. Keys are dotted names."""
     evidence: dict[str, str] = {}
     names: set[str] = set()
     head = itertools.islice(rows, MOST_HEAD_ROWS)
     for count, row in enumerate(head, 1):
         names.update(row)
-        for name, sign in _signs(row, row):
+        for name, sign in _signs(row, row, opened):
             evidence[name] = max(sign, evidence.get(name, OTHER), key=EVIDENCE.index)
         settled = any(sign not in (OTHER, UNSUPPORTED) or name in _CONVERSATIONS for name, sign in evidence.items())
         if settled and count >= HEAD_ROWS:
@@ -186,7 +188,7 @@ def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     usual, size = set(evidence.values()), 0
     for row in head:
         names.update(row)
-        for name, sign in list(_signs(row, [name for name in row if name not in evidence])):
+        for name, sign in list(_signs(row, [name for name in row if name not in evidence], opened)):
             if sign == OTHER or media_rank(name) or (sign in usual and not is_general(name)):
                 evidence[name] = sign
         with contextlib.suppress(RowError):
@@ -198,18 +200,18 @@ def gather_evidence(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     return evidence
 
 
-def _signs(row: Mapping[str, Any], names: Iterable[str], inside: str = "") -> Iterator[tuple[str, str]]:
+def _signs(row: Mapping[str, Any], names: Iterable[str], opened: Opened, inside: str = "") -> Iterator[tuple[str, str]]:
     for name in names:
         try:
             cell = row[name]
         except RowError:
             yield name, OTHER
             continue
-        sign = REQUEST if may_be_request(name) and holds_turns(cell) else sign_of(cell, name)
+        sign = REQUEST if may_be_request(name) and holds_turns(cell) else sign_of(cell, name, opened)
         if sign and (not inside or sign == EMBEDDED or (sign in (URL, FILE) and media_rank(name))):
             yield inside + name, sign
         if isinstance(cell, dict) and sign in (OTHER, URL) and plain_name(name) not in _CONVERSATIONS:
-            yield from _signs(cell, cell, f"{inside}{name}.")
+            yield from _signs(cell, cell, opened, f"{inside}{name}.")
 
 
 def holds_turns(cell: Any) -> bool:
@@ -219,7 +221,7 @@ def holds_turns(cell: Any) -> bool:
     return isinstance(cell, list) and any(isinstance(turn, dict) and "parts" in turn for turn in cell)
 
 
-def sign_of(cell: Any, name: str) -> str | None:
+def sign_of(cell: Any, name: str, opened: Opened = ()) -> str | None:
     """What one cell shows its column to hold, or None if it is empty."""
     try:
         first = next(cells.references(cell), None)
@@ -227,6 +229,8 @@ def sign_of(cell: Any, name: str) -> str | None:
         return OTHER
     if first is None:
         return None
+    if opened and (sign := _sign_of_container(first, name, opened)):
+        return sign
     if isinstance(first, bytes):
         return EMBEDDED if kind_of_bytes(first) and _beyond_chance(first, name) else OTHER
     if cells.is_inline(first):
@@ -237,6 +241,17 @@ def sign_of(cell: Any, name: str) -> str | None:
     if "." not in text or not (" " not in text or media_rank(name) or is_general(name) or unsupported_column(name)):
         return OTHER
     return FILE if kind_of_name(text) else UNSUPPORTED if unsupported_file(text) else OTHER
+
+
+def _sign_of_container(reference: bytes | str, name: str, opened: Opened) -> str | None:
+    if isinstance(reference, bytes) or cells.is_inline(reference):
+        return EMBEDDED if container_of_bytes(cells.head_of(reference), opened) else None
+    text = reference.strip()
+    is_named = KIND_CALLED.get(unsupported_column(name)) in opened
+    if cells.is_url(text):
+        return FILE if is_named or container_of_name(text.partition("?")[0], opened) else None
+    is_path = "." in text and (" " not in text or is_named or is_general(name) or _singular(name).startswith("doc"))
+    return FILE if is_path and container_of_name(text, opened) else None
 
 
 def _beyond_chance(data: bytes, name: str) -> bool:

@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,10 +17,11 @@ from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import EXAMPLE, MediaInfo, Prepared, Request, Shard
 from pipeline.stages.parcels import Item, Order, Parcel
 from pipeline.stages.prefixes import find_sharing
-from pipeline.stages.scan import fetch_media
+from pipeline.stages.scan import fetch_pixels
 from pipeline.state.folder import StateFolder
 
 Media = TypeVar("Media")
+File = bytes | np.ndarray  # a page or a frame is drawn where its file is open
 
 PARCEL_PATCHES = 32_768  # about 25 MB of pixels
 PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
@@ -66,7 +68,7 @@ class MediaReader:
             batch.append(item)
             tokens += sum(family.layout(info).rows for info in item.infos)
             requests += len(item.requests)
-            size += sum(map(len, item.files))
+            size += sum(memoryview(file).nbytes for file in item.files)
         yield batch, True
 
     def _readable_items(
@@ -91,10 +93,11 @@ class MediaReader:
             wanted[row["place"]] = [info for info in infos if info.staged != EXAMPLE]
         requests = work["requests"].combine_chunks()
 
-        def items_at(place: int, media: list[bytes]) -> Iterator[Item]:
+        def items_at(place: int, media: Sequence[File], error: RowError | None = None) -> Iterator[Item]:
             for position, infos in items[place]:
                 shown = [examples[info.digest] for info in infos if info.staged == EXAMPLE]
-                yield Item(infos, [Request(**request) for request in requests[position].as_py()], shown + media)
+                asked = [Request(**request) for request in requests[position].as_py()]
+                yield Item(infos, asked, [] if error else [*shown, *media], error=error)
 
         with_media = {place: infos for place, infos in wanted.items() if infos}
         for place in wanted.keys() - with_media.keys():
@@ -103,14 +106,25 @@ class MediaReader:
             return
         faults = []
         staging = self.state.staging(resolved.scan_id(shard))
-        for place, media in fetch_media(shard, resolved.job, with_media, staging):
-            if isinstance(media, RowError):
-                faults.append(media)
-            else:
+        size_of = partial(_size_to_draw, resolved.family)
+        for place, media in fetch_pixels(shard, resolved.job, with_media, staging, size_of):
+            if not isinstance(media, RowError):
                 yield from items_at(place, media)
+            elif media.code == "changed":
+                faults.append(media)
+            else:  # a page or a frame could not be drawn, which a raised limit may put right
+                again = media.transient or media.code in ("too_slow", "too_large")
+                yield from items_at(place, [], RowError(media.code, media.message, again))
         # The fault lies with this copy, so it is not stored as the answer: other copies may still serve.
         if faults:
             raise ShardError(f"{len(faults)} of its rows could not be read as they were indexed: {faults[0]}")
+
+
+def _size_to_draw(family: Family, info: MediaInfo) -> tuple[int, int]:
+    """The size that the model gets, provided that its stock processor would lay such a picture out alike."""
+    width, height = family.input_size(info)
+    is_alike = family.layout(replace(info, width=width, height=height)) == family.layout(info)
+    return (width, height) if is_alike else (info.width, info.height)
 
 
 def _mark_shared(resolved: ResolvedJob, items: Sequence[Item]) -> None:
@@ -128,12 +142,13 @@ class Preparer:
         started, modules = time.perf_counter(), len(sys.modules)
         decoded: dict[str, np.ndarray] = {}
         prepared: dict[str, Prepared] = {}
-        for item in parcel.items:
+        for item in (item for item in parcel.items if not item.error):
             try:
                 if self.for_tower:
                     item.prepared = _once_each(item, self._prepare, prepared)
                 else:
                     item.media = _once_each(item, self._decode, decoded)
+                    item.infos = list(map(_as_decoded, item.infos, item.media))
             except RowError as error:
                 item.error = error
             item.files = []
@@ -141,14 +156,18 @@ class Preparer:
                 started, modules = time.perf_counter(), len(sys.modules)
         return _timed(parcel, "prepare", started)
 
-    def _decode(self, data: bytes, info: MediaInfo) -> np.ndarray:
-        return decode(data, info.kind, self.resolved.job.media)
+    def _decode(self, data: File, info: MediaInfo) -> np.ndarray:
+        return decode(data, info.kind, self.resolved.job.media) if isinstance(data, bytes) else data
 
-    def _prepare(self, data: bytes, info: MediaInfo) -> Prepared:
+    def _prepare(self, data: File, info: MediaInfo) -> Prepared:
         return self.resolved.family.prepare(self._decode(data, info), info)
 
 
-def _once_each(item: Item, convert: Callable[[bytes, MediaInfo], Media], done: dict[str, Media]) -> list[Media]:
+def _as_decoded(info: MediaInfo, media: np.ndarray) -> MediaInfo:
+    return replace(info, width=media.shape[1], height=media.shape[0]) if info.kind == "image" else info
+
+
+def _once_each(item: Item, convert: Callable[[File, MediaInfo], Media], done: dict[str, Media]) -> list[Media]:
     """Items may share a picture, such as an example's."""
     for data, info in zip(item.files, item.infos, strict=True):
         if info.key not in done:

@@ -3,29 +3,34 @@
 import contextlib
 import itertools
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.config.filters import Filter
 from pipeline.config.job import Job
 from pipeline.config.names import column_of, find_column, require_column, walk_fields
-from pipeline.errors import RowError, ShardError
+from pipeline.errors import RowError, ShardError, require
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
 from pipeline.io.schemas import ROWS, USER_PREFIX
 from pipeline.io.text import printable
+from pipeline.media import image
 from pipeline.media.measures import MEDIA_INFO, measures_of
+from pipeline.media.parts import runs
 from pipeline.records import MediaInfo, Shard
 from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
+from pipeline.sources.cuts import Cutter
 from pipeline.sources.labels import with_agreed_labels
 from pipeline.sources.prefetch import map_prefetching
-from pipeline.sources.rows import PART_BITS, Row, RowReader, changed, open_readers, read_staged
+from pipeline.sources.rows import Row, RowReader, bundle_bits, changed, open_readers, read_staged
 from pipeline.sources.rows.conversations import RowRequest
+from pipeline.sources.rows.loader import Content
 from pipeline.sources.rows.passthrough import Passthrough
 
 T = TypeVar("T")
@@ -69,39 +74,98 @@ def scan_batches(
 
 def rescan_rows(shard: Shard, job: Job, rows: pa.Table, places: Sequence[int], staging: str | None) -> pa.Table:
     """A scan's table, with the media of the rows at these places read again. Raises ShardError if storage fails."""
-    index = {place: at for at, place in enumerate(rows["place"].to_pylist())}
     if shard.format == "folder" and job.output and job.output.keep_media:  # its columns hold the media too
         return scan_shard(shard, job, limit=len(rows), staging=staging).table
-    schema = _own_schema(job)
-    names = schema.names[schema.get_field_index("media") :]
-    columns = {name: rows[name].to_pylist() for name in names}
+    cutter, schema = Cutter.of(job.input, job.media), _own_schema(job)
+    bits, chosen = cutter.number_bits, set(places)
     # A bad row stays bad until its shard changes, and may never have passed the filter.
-    again = sorted(place for place in places if (columns["error"][index[place]] or {}).get("code") != "bad_row")
-    for place, row in _visit(shard, job, again, staging, lambda reader, _, *planned: reader.scan(*planned)):
-        values = dict(zip(schema.names, _own_values(row, 0, job), strict=True))
-        for name in names:
-            columns[name][index[place]] = values[name]
-    for name in names:
-        field = schema.field(name)
-        rows = rows.set_column(rows.column_names.index(name), field, pa.array(columns[name], field.type))
-    return rows
+    again: defaultdict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+    for at, old in enumerate(rows.select(["source", "source_row", "place", "error"]).to_pylist()):
+        if old["place"] in chosen and (old["error"] or {}).get("code") != "bad_row":
+            again[old["place"] >> bits].append((at, old))
+
+    # A document that could not be read was one row, and may now be many.
+    own: list[tuple[Any, ...]] = []
+    cells: list[dict[str, Any]] = []
+    replaced: list[int] = []
+    found = _visit(shard, job, sorted(again), staging, lambda reader, _, *planned: (reader, reader.scan(*planned)))
+    for place, (reader, scanned) in found:
+        for at, old in again[place]:
+            scanned.record = replace(scanned.record, source=old["source"], row=old["source_row"], place=place)
+            number = old["place"] - (place << bits)
+            for row in reader.cut(scanned, number):
+                own.append(_own_values(replace(row, number=row.number or number), 0, bits, job))
+                cells.append(row.cells)
+                replaced.append(at)
+    fresh = pa.concat_tables([rows.slice(at, 1) for at in replaced] or [rows.slice(0, 0)])
+    made = _join(schema, own, pa.Table.from_pylist(cells, cutter.columns))
+    for field, column in zip(made.schema, made.columns, strict=True):
+        fresh = fresh.set_column(fresh.column_names.index(field.name), rows.field(field.name), column)
+    # Not every type can be taken by index.
+    slices, start, used = [], 0, 0
+    for at, count in Counter(replaced).items():
+        slices += [rows.slice(start, at - start), fresh.slice(used, count)]
+        start, used = at + 1, used + count
+    return pa.concat_tables([*slices, rows.slice(start)]).combine_chunks()
 
 
 def fetch_media(
     shard: Shard, job: Job, wanted: Mapping[int, Sequence[MediaInfo]], staging: str | None
 ) -> Iterator[tuple[int, list[bytes] | RowError]]:
-    """The encoded media of the rows at these places, in rising order. Raises ShardError if storage fails."""
+    """The encoded media of the rows at these places, in rising order. Raises ShardError if storage fails.
+
+    A page or a frame comes as a PNG file.
+    """
+    for place, media in fetch_pixels(shard, job, wanted, staging, lambda info: (info.width, info.height)):
+        if isinstance(media, RowError):
+            yield place, media
+        else:
+            yield place, [each if isinstance(each, bytes) else image.as_png(each) for each in media]
+
+
+def fetch_pixels(
+    shard: Shard,
+    job: Job,
+    wanted: Mapping[int, Sequence[MediaInfo]],
+    staging: str | None,
+    size_of: Callable[[MediaInfo], tuple[int, int]],
+) -> Iterator[tuple[int, list[bytes | np.ndarray] | RowError]]:
+    """Like `fetch_media`, but a page or a frame comes as pixels, drawn at `size_of` it when its row's turn comes."""
+    bits = Cutter.of(job.input, job.media).number_bits
+    records = {at: list(own) for at, own in itertools.groupby(sorted(wanted), lambda place: place >> bits)}
+    files = {at: [run[0] for run in runs(max(map(wanted.__getitem__, own), key=len))] for at, own in records.items()}
+    for at, contents in _fetch_files(shard, job, files, staging):
+        for place in records[at]:
+            if not wanted[place]:
+                yield place, []
+            else:
+                yield place, contents if isinstance(contents, RowError) else _drawn(contents, wanted[place], size_of)
+
+
+def _drawn(
+    contents: Sequence[Content], infos: Sequence[MediaInfo], size_of: Callable[[MediaInfo], tuple[int, int]]
+) -> list[bytes | np.ndarray] | RowError:
+    try:
+        pairs = ((content, info) for content, run in zip(contents, runs(infos), strict=True) for info in run)
+        return [each if isinstance(each, bytes) else each.draw(info, size_of(info)) for each, info in pairs]
+    except RowError as error:
+        return error
+
+
+def _fetch_files(
+    shard: Shard, job: Job, wanted: Mapping[int, Sequence[MediaInfo]], staging: str | None
+) -> Iterator[tuple[int, list[Content] | RowError]]:
     places = deque(sorted(wanted))
     if all(info.staged for infos in wanted.values() for info in infos):
         # The shard is opened only from the first row whose staged copy is gone.
         remote = staging is not None and not storage.is_local(staging)
         copies = map_prefetching(
-            lambda at: [read_staged(info, staging) for info in wanted[at]], list(places), lambda _: remote
+            lambda at: [read_staged(info, staging, job) for info in wanted[at]], list(places), lambda _: remote
         )
         for contents in itertools.takewhile(all, copies):
             yield places.popleft(), [data for data in contents if data]
 
-    def load(reader: RowReader, place: int, _: Record, request: RowRequest | RowError) -> list[bytes] | RowError:
+    def load(reader: RowReader, place: int, _: Record, request: RowRequest | RowError) -> list[Content] | RowError:
         return reader.load(request, wanted[place])
 
     with contextlib.closing(_visit(shard, job, [at for at in places if wanted[at]], staging, load, False)) as rows:
@@ -133,7 +197,7 @@ def _visit(
             )
 
     for first, reader in open_readers(shard, job):
-        end = first + (1 << PART_BITS) if shard.format == "bundle" else math.inf
+        end = first + (1 << bundle_bits(job)) if shard.format == "bundle" else math.inf
         if own := [place - first for place in places if first <= place < end]:
             try:
                 with reader:
@@ -151,6 +215,11 @@ class _Scanner:
         self._staging = staging
         self._filter = None if job.input.filter is None else Filter(job.input.filter)
         self._schema = _own_schema(job)
+        self._cutter = Cutter.of(job.input, job.media)
+        require(
+            not (self._cutter.splits and job.output and job.output.keep_media),
+            "output.keep_media would copy a whole file into the row of each page or segment: turn it off.",
+        )
         self._faults: list[str] = []
         self.rows_seen = 0
         self.rows_given = 0
@@ -174,35 +243,53 @@ class _Scanner:
     def _scan_file(self, reader: Reader, first: int, size: int | None) -> Iterator[pa.Table]:
         columns = Passthrough(reader, bool(self._job.output and self._job.output.keep_media))
         own: list[tuple[Any, ...]] = []
-        seen = self.rows_seen
+        cells: list[dict[str, Any]] = []
+        seen, bits = self.rows_seen, self._cutter.number_bits
         try:
             try:
                 for row in self._rows(reader):
                     columns.add(row.record.values, row.contents)
-                    own.append(_own_values(row, first, self._job))
+                    own.append(_own_values(row, first, bits, self._job))
+                    cells.append(row.cells)
                     if len(own) == size:
-                        yield _join(self._schema, own, columns.take())
-                        own = []
+                        yield _join(self._schema, own, self._with_cells(columns.take(), cells))
+                        own, cells = [], []
             except READ_FAULTS as error:
                 if self.rows_seen == seen or not is_damage(error):
                     raise
                 self._faults.append(_describe(reader, "is damaged", error))
-            yield _join(self._schema, own, columns.take())
+            yield _join(self._schema, own, self._with_cells(columns.take(), cells))
         except READ_FAULTS as error:
             if self._shard.format != "bundle" or not (is_damage(error) or isinstance(error, FileNotFoundError)):
                 raise ShardError(_describe(reader, "cannot be read", error)) from None
             self._faults.append(_describe(reader, "cannot be read", error))
             yield self._schema.empty_table()
 
+    def _with_cells(self, user: pa.Table, cells: list[dict[str, Any]]) -> pa.Table:
+        """A user's column that has the name of one of ours is kept as `input_NAME`."""
+        if not (ours := self._cutter.columns):
+            return user
+        fields = []
+        for field in user.schema:
+            name = field.name
+            while name.lower() in ours.names or (name != field.name and name in user.column_names):
+                name = f"input_{name}"
+            fields.append(field.with_name(name))
+        made = pa.Table.from_pylist(cells, ours)
+        return pa.Table.from_arrays([*user.columns, *made.columns], schema=pa.schema([*fields, *ours]))
+
     def _rows(self, reader: Reader) -> Iterator[Row]:
         self._check_columns(reader)
         rows = RowReader(reader, self._job, self._staging)
         with contextlib.closing(reader.records()) as records:
-            chosen = itertools.islice(filter(self._chooses, records), self._limit and self._limit - self.rows_given)
+            left = self._limit and self._limit - self.rows_given
+            chosen = itertools.islice(filter(self._chooses, records), left)
             planned = ((record, rows.plan(record)) for record in chosen)
-            for row in map_prefetching(lambda item: rows.scan(*item), planned, lambda item: rows.waits(item[1])):
-                self.rows_given += 1
-                yield row
+            scanned = map_prefetching(lambda item: rows.scan(*item), planned, lambda item: rows.waits(item[1]))
+            with contextlib.closing(scanned):
+                for row in itertools.islice(itertools.chain.from_iterable(map(rows.cut, scanned)), left):
+                    self.rows_given += 1
+                    yield row
 
     def _check_columns(self, reader: Reader) -> None:
         config = self._job.input
@@ -247,11 +334,13 @@ def _own_schema(job: Job) -> pa.Schema:
     return ROWS.append(MEDIA_INFO) if job.media.measure else ROWS
 
 
-def _own_values(row: Row, first: int, job: Job) -> tuple[Any, ...]:
+def _own_values(row: Row, first: int, bits: int, job: Job) -> tuple[Any, ...]:
     record = row.record
     media = [vars(info) for info in row.media]
     error = row.error and row.error.as_record()
-    values = _row_id(record), record.source, record.row, first + record.place, media, row.messages, row.sampling, error
+    part = f"/{row.number}" if row.number else f"/{row.piece + 1}-" if row.piece else ""
+    place = (first + record.place) << bits | row.number
+    values = _row_id(record) + part, record.source, record.row, place, media, row.messages, row.sampling, error
     return (*values, list(map(measures_of, row.media))) if job.media.measure else values
 
 

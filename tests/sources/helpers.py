@@ -92,7 +92,7 @@ class Read:
     def __init__(self, uri, overrides=None, staging=None, **input_settings):
         self.job = make_job(uri, overrides, **input_settings)
         self.staging = staging and str(staging)
-        self.shards = discover(self.job.input)
+        self.shards = discover(self.job.input, media=self.job.media)
         self.scans = [scan_shard(shard, self.job, staging=self.staging) for shard in self.shards]
         self.rows = [row for scan in self.scans for row in scan.table.to_pylist()]
         self.damage = [scan.damage for scan in self.scans if scan.damage]

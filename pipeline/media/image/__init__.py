@@ -1,5 +1,6 @@
 """Images, as [height, width, 3] uint8 in sRGB and upright."""
 
+import io
 import re
 from dataclasses import replace
 from typing import Any
@@ -35,24 +36,31 @@ def identify(data: bytes, config: MediaConfig, by: str, digest: str, perceptual:
         return MediaInfo(key, "image", *pixels.measure(data, config), digest)
     picture = pixels.decode(data, config)
     info = MediaInfo(key or pixels.hash_pixels(picture), "image", *pixels.size_of(picture), digest)
+    return judged(info, picture, perceptual, pixels.stored_as(data, config) if config.measure else None, len(data))
+
+
+def judged(info: MediaInfo, picture: Any, perceptual: bool, stored: tuple[str, int] | None, size: int) -> MediaInfo:
+    """With its perceptual hash, and with its measures if `stored` gives its file's format and orientation."""
     if perceptual:
         from pipeline.media.image.perceptual import perceptual_hash
+        from pipeline.media.image.pixels import as_image
 
-        info = replace(info, look=perceptual_hash(pixels.as_image(picture)))
-    if config.measure:
-        from pipeline.media.image.quality import scores
+        info = replace(info, look=perceptual_hash(as_image(picture)))
+    if stored is None:
+        return info
+    from pipeline.media.image.quality import scores
 
-        name, orientation = pixels.stored_as(data, config)
-        sharpness, blankness = scores(picture)
-        return Measured(
-            **vars(info),
-            format=name,
-            bytes=len(data),
-            sharpness=sharpness,
-            blankness=blankness,
-            orientation=orientation,
-        )
-    return info
+    sharpness, blankness = scores(picture)
+    return Measured(
+        **vars(info), format=stored[0], bytes=size, sharpness=sharpness, blankness=blankness, orientation=stored[1]
+    )
+
+
+def as_png(decoded: np.ndarray) -> bytes:
+    from PIL import Image
+
+    Image.fromarray(decoded).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def describe(info: MediaInfo) -> str:

@@ -85,23 +85,30 @@ def hash_pixels(picture: Picture) -> str:
     return hasher.hexdigest()[:32]
 
 
-def _read(data: bytes, config: MediaConfig, use: Callable[[Image.Image, int], T]) -> T:
-    # Both are process-wide, and other libraries change them.
+def check_pixels(width: int, height: int, config: MediaConfig) -> None:
+    if width * height > (most := config.max_pixels):
+        raise RowError("too_large", f"its {width} x {height} pixels are more than media.max_pixels ({most:,})")
+
+
+def set_limits(config: MediaConfig) -> None:
+    """Both are process-wide, and other libraries change them."""
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, config.max_pixels)
-    limit = f"media.max_pixels ({config.max_pixels:,})"
+
+
+def _read(data: bytes, config: MediaConfig, use: Callable[[Image.Image, int], T]) -> T:
+    set_limits(config)
     try:
         image = Image.open(io.BytesIO(data), formats=_formats(data[4:8] == b"ftyp"))
         if image.format == "TIFF":
             tiff.seek_only_page(image, data)
-        if image.width * image.height > config.max_pixels:
-            raise RowError("too_large", f"its {image.width} x {image.height} pixels are more than {limit}")
+        check_pixels(*image.size, config)
         return use(image, _orientation(image, data))
     except (RowError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise RowError("too_large", f"it has more pixels than {limit}") from None
+        raise RowError("too_large", f"it has more pixels than media.max_pixels ({config.max_pixels:,})") from None
     except Exception as error:  # decoders raise many types on bad data
         if len(bare := drop_metadata(data)) < len(data):
             return _read(bare, config, use)

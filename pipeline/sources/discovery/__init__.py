@@ -6,33 +6,44 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.config.input import InputConfig
+from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
 from pipeline.io.text import printable
+from pipeline.media.containers import Opened, container_of_name, opened_by
 from pipeline.records import Shard
 from pipeline.sources import base
+from pipeline.sources.cuts import Cutter
 from pipeline.sources.discovery.choice import Chooser
 from pipeline.sources.discovery.files import list_input
 from pipeline.sources.discovery.lakes import keep_live_files
-from pipeline.sources.filenames import count_suffixes
+from pipeline.sources.discovery.pieces import cut_long_files
+from pipeline.sources.filenames import count_suffixes, how_to_read, unread_media
 from pipeline.sources.formats import folder, reader_class
 from pipeline.sources.listing import Listing
 from pipeline.sources.prefetch import map_prefetching
 
 BUNDLE_FILES = 1000
+CONTAINER_WEIGHT = 20  # a document or a video takes the room of this many pictures in a bundle
 MANY_FILES = 200  # above this, tiny tables are bundled
 TINY_BYTES = 256 << 10
 FEW_FILES = 16  # below this, text files are split by rows too, which means reading them here
 
 
 def discover(
-    config: InputConfig, previous: Sequence[Shard] = (), skip: Sequence[str] = (), skipped: Counter[str] | None = None
+    config: InputConfig,
+    previous: Sequence[Shard] = (),
+    skip: Sequence[str] = (),
+    skipped: Counter[str] | None = None,
+    media: MediaConfig | None = None,
 ) -> list[Shard]:
     """The input's shards in order. `previous` is the last run's, and `skip` names folders to leave out.
 
-    `skipped` counts the files that are in no shard, by suffix.
+    `skipped` counts the files that are in no shard, by suffix. `media` says whether videos are input.
     """
+    media = media or MediaConfig()
+    opened = opened_by(config, media)
     shown = printable(storage.redact(config.uri))
     known = {
         member["name"]: member.get("format", "folder")
@@ -40,21 +51,21 @@ def discover(
         for member in shard.detail.get("members", [{"name": source_of(shard), "format": shard.format}])
     }
     try:
-        listing = list_input(config, skip)
+        listing = list_input(config, skip, opened)
         details = keep_live_files(listing, config)
-        choice = Chooser(listing, config, known, details).choose()
+        choice = Chooser(listing, config, known, details, opened).choose()
     except base.READ_FAULTS as error:
         kind = MmpipeError if storage.is_outage(error) else ConfigError
         raise kind(f"The input {shown} cannot be read ({str(error).rstrip('.')}).") from None
     if not details and all(listing.files[name].version == storage.MISSING for name in choice.formats):
         raise ConfigError(f"The input {shown} {_why_empty(listing, bool(choice.formats))}.")
 
-    media = [name for name, kind in choice.formats.items() if kind == "folder"]
+    loose = [name for name, kind in choice.formats.items() if kind == "folder"]
     files = {name: kind for name, kind in choice.formats.items() if kind != "folder"}
     plain = [name for name in files if files[name] not in ("zip", "lance") and "changes" not in details.get(name, ())]
     tiny = _choose_tiny(listing, plain, previous)
     alone = {name: files[name] for name in files if name not in tiny}
-    shards = _split_files(listing, alone, details, config, previous)
+    shards = _split_files(listing, alone, details, config, previous, opened)
     if tiny:
         members = [
             {"name": name, "size": entry.size, "version": entry.version, "format": files[name]}
@@ -63,8 +74,10 @@ def discover(
         ]
         for shard in _bundle("bundle", listing, members, previous):
             shards.append(replace(shard, detail=shard.detail | details.get(shard.detail["members"][0]["name"], {})))
-    pictures = folder.list_members(listing, media, choice.metadata) if media else []
-    shards += _bundle("folder", listing, pictures, previous)
+    pictures = folder.list_members(listing, loose, choice.metadata) if loose else []
+    cut = cut_long_files(listing, pictures, Cutter.of(config, media), previous)
+    shards += _bundle("folder", listing, [each for each in pictures if each["name"] not in cut], previous, opened)
+    shards += [piece for pieces in cut.values() for piece in pieces]
     if skipped is not None:
         used = {*files, *choice.metadata, *choice.pointed_at}
         used.update(name for member in pictures for name in folder.files_of(member))
@@ -76,6 +89,8 @@ def _why_empty(listing: Listing, any_chosen: bool) -> str:
     if listing.others_output and not any_chosen:
         example = printable(listing.others_output[0])
         return f"holds only the output of other jobs, such as {example}: to read an output, name its folder"
+    if not any_chosen and (name := next(filter(how_to_read, listing.files), None)):
+        return f"has nothing to read: {unread_media(name)}"
     if listing.files and not any_chosen:
         return (
             "has no Parquet, Arrow, tar, zip, JSON, CSV, image or audio file "
@@ -104,6 +119,7 @@ def _split_files(
     details: Mapping[str, dict[str, Any]],
     config: InputConfig,
     previous: Sequence[Shard],
+    opened: Opened,
 ) -> list[Shard]:
     earlier: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for shard in previous:
@@ -121,7 +137,7 @@ def _split_files(
         pieces = earlier.get((whole.name, whole.format, whole.version), [])
         if not pieces and worth_opening(name):
             try:
-                with reader_class(whole.format)(whole.uri, whole.name, detail, config) as reader:
+                with reader_class(whole.format)(whole.uri, whole.name, detail, config, opened) as reader:
                     pieces = reader.split()
             except base.READ_FAULTS:  # left whole, for its scan to report
                 pieces = []
@@ -136,23 +152,26 @@ def _split_files(
     return [shard for shards in map_prefetching(split, files, lambda name: remote) for shard in shards]
 
 
-def _bundle(kind: str, listing: Listing, members: list[dict[str, Any]], previous: Sequence[Shard]) -> Iterator[Shard]:
+def _bundle(
+    kind: str, listing: Listing, members: list[dict[str, Any]], previous: Sequence[Shard], opened: Opened = ()
+) -> Iterator[Shard]:
     """Files stay in the bundle that they were in, and new files make new bundles."""
     left = {member["name"]: member for member in members}
     bundles = {
         shard.name: [left.pop(member["name"]) for member in shard.detail["members"] if member["name"] in left]
         for shard in sorted(previous, key=lambda shard: shard.name)
-        if shard.format == kind
+        if shard.format == kind and "cut" not in shard.detail
     }
     number = max((int(name.rpartition("-")[2]) for name in bundles), default=-1)
     current: list[dict[str, Any]] = []
-    size = 0
+    size = count = 0
     for member in left.values():
-        if not current or len(current) >= BUNDLE_FILES or size >= base.SHARD_BYTES:
+        if not current or count >= BUNDLE_FILES or size >= base.SHARD_BYTES:
             number += 1
             current = bundles[f"{kind}-{number:06d}"] = []
-            size = 0
+            size = count = 0
         current.append(member)
+        count += CONTAINER_WEIGHT if opened and container_of_name(member["name"], opened) else 1
         size += member["size"]
     for name, held in bundles.items():
         if held:

@@ -12,10 +12,11 @@ from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, RowError
 from pipeline.io import storage
 from pipeline.io.text import printable
+from pipeline.media.containers import Opened
 from pipeline.sources import base
 from pipeline.sources.base import Reader
 from pipeline.sources.discovery.files import LIST_SUFFIXES
-from pipeline.sources.filenames import composed, is_media, suffix_of
+from pipeline.sources.filenames import composed, how_to_read, is_media, suffix_of, unread_media
 from pipeline.sources.formats import LAKES, format_of_contents, format_of_name, reader_class
 from pipeline.sources.formats.metadata import Metadata, is_metadata, read_metadata
 from pipeline.sources.listing import Listing
@@ -50,6 +51,7 @@ class Chooser:
     config: InputConfig
     known: Mapping[str, str]  # the files that the last run read, with their formats
     details: Mapping[str, Mapping[str, Any]]  # for the files that belong to a lake table
+    opened: Opened = ()
 
     def __post_init__(self) -> None:
         self._head = functools.cache(self._read_head)
@@ -58,7 +60,7 @@ class Chooser:
         listing, wanted = self.listing, self.config.format
         kinds = {name: format_of_name(name) for name in listing.files}
         kinds |= {name: "lance" if "fragment" in detail else "parquet" for name, detail in self.details.items()}
-        media = [name for name in kinds if is_media(name)]
+        media = [name for name in kinds if is_media(name, self.opened)]
         if wanted in LAKES:
             return Choice({name: kind for name, kind in kinds.items() if kind and name in self.details})
         if wanted not in (None, "folder"):
@@ -72,7 +74,7 @@ class Chooser:
         if storage.is_local(listing.root) or not (media or any(kinds.values())):
             bare = [name for name in kinds if not suffix_of(name) and listing.files[name].size]
             guesses = map_prefetching(
-                lambda name: self.known.get(name) or format_of_contents(listing.files[name].uri),
+                lambda name: self.known.get(name) or format_of_contents(listing.files[name].uri, self.opened),
                 bare,
                 lambda name: not storage.is_local(listing.root),
             )
@@ -164,7 +166,9 @@ class Chooser:
         return rows, named or [name for name in pictures if is_named(posixpath.splitext(name)[0])]
 
     def _open(self, name: str, kind: str) -> Reader:
-        return reader_class(kind)(self.listing.files[name].uri, name, self.details.get(name, {}), self.config)
+        return reader_class(kind)(
+            self.listing.files[name].uri, name, self.details.get(name, {}), self.config, self.opened
+        )
 
     def _read_head(self, name: str, kind: str) -> _Head:
         if kind == "webdataset":
@@ -184,17 +188,19 @@ class Chooser:
 
     def _guess_named(self, name: str) -> str:
         entry = self.listing.files[name]
-        if is_media(name):
+        if is_media(name, self.opened):
             return "folder"
         if entry.version == storage.MISSING:
             return "parquet"  # any reader can report that it is missing
-        if kind := format_of_contents(entry.uri):
+        if kind := format_of_contents(entry.uri, self.opened):
             return kind
         if suffix_of(name) in LIST_SUFFIXES:
             with self._open(name, "list") as reader:
                 first = next(base.intact(reader.records()), None)
             line = first.values["path"] if first else ""
-            return "list" if "://" in line[:10] or ("\t" not in line and is_media(line)) else "csv"
+            return "list" if "://" in line[:10] or ("\t" not in line and is_media(line, self.opened)) else "csv"
+        if how_to_read(name):
+            raise ConfigError(f"{unread_media(name)}.")
         raise ConfigError(
             f"{printable(name)} is not Parquet, Arrow, tar, zip, JSON, CSV, an image or a clip: "
             "export it as one, or set input.format."

@@ -10,6 +10,7 @@ from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.io.storage import MISSING, FileInfo
 from pipeline.io.text import BLANK, open_lines, printable
+from pipeline.media.containers import Opened
 from pipeline.sources.base import parent
 from pipeline.sources.filenames import is_media, is_visible, suffix_of
 from pipeline.sources.formats import format_of_name
@@ -21,7 +22,7 @@ LIST_SUFFIXES = ("txt", "list", "lst", "manifest")
 MOST_MISSING = 1000  # named files, if they also outnumber those that were found
 
 
-def list_input(config: InputConfig, skip: Sequence[str]) -> Listing:
+def list_input(config: InputConfig, skip: Sequence[str], opened: Opened = ()) -> Listing:
     uri = storage.absolute(config.uri)
     root, pattern = split_pattern(uri)
     if not pattern or (storage.is_local(uri) and os.path.lexists(uri)):
@@ -38,14 +39,14 @@ def list_input(config: InputConfig, skip: Sequence[str]) -> Listing:
                 raise too_few
             return listing
     listing = Listing(root, config.exclude, whole_folder=not pattern)
-    named = set() if storage.is_web(root) else _add_walked(listing, pattern, skip)
+    named = set() if storage.is_web(root) else _add_walked(listing, pattern, skip, opened)
     if too_few and (not listing.files or named & listing.files.keys()):  # or else the braces name folders
         raise too_few
     _drop_outputs(listing, named)
     return listing
 
 
-def _add_walked(listing: Listing, pattern: str, skip: Sequence[str]) -> set[str]:
+def _add_walked(listing: Listing, pattern: str, skip: Sequence[str], opened: Opened) -> set[str]:
     """List what the pattern matches under the root, and return the patterns that its braces make."""
     from fsspec.utils import glob_translate
 
@@ -60,8 +61,8 @@ def _add_walked(listing: Listing, pattern: str, skip: Sequence[str]) -> set[str]
         nonlocal seen_a_match
         if any(name == each or name.startswith(each + "/") for each in skipped) or listing.is_excluded(name):
             return False
-        if not is_visible(name):
-            listing.hidden.add(next(path for path in lineage(name) if not is_visible(path)))
+        if not is_visible(name, opened):
+            listing.hidden.add(next(path for path in lineage(name) if not is_visible(path, opened)))
             return False
         seen_a_match = seen_a_match or not depth or patterns.matches(name)
         return True
@@ -79,7 +80,8 @@ def _add_walked(listing: Listing, pattern: str, skip: Sequence[str]) -> set[str]
     for name, entry in listing.nearby.items():
         # A dead link that is named like a picture or a shard is reported by whoever reads it.
         is_dead = entry.version == MISSING and not os.path.exists(entry.uri)
-        if is_dead and leads_to_a_match(name) and not (is_media(name) or format_of_name(name) or name.endswith(".txt")):
+        is_reported = is_dead and (is_media(name, opened) or format_of_name(name) or name.endswith(".txt"))
+        if is_dead and leads_to_a_match(name) and not is_reported:
             raise MmpipeError(
                 f"{printable(entry.uri)} cannot be listed: it is a dead link, or lies in a closed folder. "
                 "Restore it, or leave it out with input.exclude."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.io import storage
 from pipeline.io.text import BLANK, decompress, encoding_of
+from pipeline.media.containers import Opened, container_of_bytes
 from pipeline.media.sniff import kind_of_bytes
 from pipeline.sources.filenames import suffix_of
 
@@ -42,7 +43,7 @@ def format_of_name(name: str) -> str | None:
     return next((kind for kind, (_, _, suffixes) in FORMATS.items() if suffix in suffixes), None)
 
 
-def format_of_contents(uri: str) -> str | None:
+def format_of_contents(uri: str, opened: Opened = ()) -> str | None:
     head = b""
     with contextlib.suppress(EOFError), storage.open_file(uri, 1 << 16) as file:
         head = decompress(file).read(1024)
@@ -50,7 +51,7 @@ def format_of_contents(uri: str) -> str | None:
         return "parquet"
     if head[257:262] == b"ustar":
         return "webdataset"
-    if kind_of_bytes(head):
+    if kind_of_bytes(head) or container_of_bytes(head, opened):
         return "folder"
     text = head.decode(encoding_of(head), "ignore").lstrip(BLANK)
     return "jsonl" if re.match(r'\{\s*"|\[\s*\{', text) else None

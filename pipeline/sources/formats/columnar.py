@@ -88,7 +88,7 @@ class ColumnarReader(Reader):
             unclear = [name for name in unclear if media_rank(name)]
         start = self.detail.get("start", 0)
         head = base.intact(self._read(unclear, range(start, start + MOST_HEAD_ROWS))) if unclear else ()
-        return evidence | gather_evidence(record.values for record in head)
+        return evidence | gather_evidence((record.values for record in head), self.opened)
 
     @property
     def _batch_rows(self) -> int:

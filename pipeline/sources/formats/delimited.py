@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from pipeline.errors import RowError
 from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode
-from pipeline.media.sniff import kind_of_name
+from pipeline.media.containers import Opened
 from pipeline.sources import cells
 from pipeline.sources.base import Damage, until_damage
+from pipeline.sources.filenames import is_media
 from pipeline.sources.formats.linewise import LIST_COLUMNS, LineReader, split_listed
 from pipeline.sources.roles import is_familiar, media_rank
 
@@ -51,7 +52,7 @@ class DelimitedReader(LineReader):
         if isinstance(header, RowError):
             raise Damage(f"the header at line {line} cannot be read: {header}")
         self._names = [cell.strip(BLANK) for cell in header]
-        if _is_data(self._names):
+        if _is_data(self._names, self.opened):
             raise Damage(f"line {line} holds data, not column names: add a header such as image,prompt")
         if twice := [name for name, count in Counter(self._names).items() if name and count > 1]:
             raise Damage(f"the header at line {line} names the column {twice[0]!r} twice")
@@ -142,8 +143,8 @@ class TabReader(DelimitedReader):
     delimiters = "\t,;|"
 
 
-def _is_data(row: Sequence[str]) -> bool:
-    return any(cells.is_url(cell) or ("." in cell and kind_of_name(split_listed(cell)[0])) for cell in row)
+def _is_data(row: Sequence[str], opened: Opened = ()) -> bool:
+    return any(cells.is_url(cell) or is_media(split_listed(cell)[0], opened) for cell in row)
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:

@@ -9,6 +9,7 @@ from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
 from pipeline.io.text import printable
+from pipeline.media.containers import container_of_name
 from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import Blob, Reader, Record, read_partitions
 from pipeline.sources.filenames import composed, unread_media
@@ -42,7 +43,9 @@ class FolderReader(Reader):
 
     def blob(self, name: str, size: int) -> Blob:
         uri = storage.join(self.uri, name)
-        return Blob(printable(name), size, lambda: storage.read_head(uri, size + 1, size), not storage.is_local(uri))
+        return Blob(
+            printable(name), size, lambda: storage.read_head(uri, size + 1, size), not storage.is_local(uri), uri
+        )
 
     def find_evidence(self) -> dict[str, str]:
         return {}
@@ -78,7 +81,7 @@ class FolderReader(Reader):
             values = dict(extra)
             if find_column("file_name", values) is None:
                 values = {"file_name": printable(name)} | values
-            error = unread_media(name)
+            error = unread_media(name, self.opened)
             try:
                 for sidecar, size in member.get("sidecars", {}).items():
                     add_sidecar(values, "caption", self.blob(sidecar, size), self.config)
@@ -94,7 +97,9 @@ class FolderReader(Reader):
 
     def _blobs(self, member: Member, described: Mapping[str, Any]) -> dict[str, Blob | str]:
         name = member["name"]
-        blobs: dict[str, Blob | str] = {kind_of_name(name) or "image": self.blob(name, member["size"])}
+        format = container_of_name(name, self.opened)
+        kind = kind_of_name(name) or (format.kind if format else "image")
+        blobs: dict[str, Blob | str] = {kind: self.blob(name, member["size"])}
         if "others" in member and self.config.media is None:
             for column, path in further_files(described):
                 if other := member["others"].get(f"{column} {path}"):

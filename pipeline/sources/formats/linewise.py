@@ -10,9 +10,10 @@ from typing import Any
 from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.io.text import BLANK, NOT_UNICODE, Lines, is_unicode, open_lines
-from pipeline.media.sniff import kind_of_name
+from pipeline.media.containers import SETTINGS
 from pipeline.sources import base
 from pipeline.sources.base import Reader, Record
+from pipeline.sources.filenames import is_media
 
 LIST_COLUMNS = ("path", "label")
 
@@ -106,4 +107,4 @@ class ListReader(LineReader):
 def split_listed(line: str) -> list[str]:
     """A file's name, and the class numbers after it if it has any."""
     labelled = _LABELLED.fullmatch(text := line.strip(BLANK))
-    return list(labelled.groups()) if labelled and kind_of_name(labelled[1]) else [text]
+    return list(labelled.groups()) if labelled and is_media(labelled[1], SETTINGS) else [text]

@@ -15,7 +15,6 @@ from pipeline.config.names import natural_order
 from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.io.text import decompress, printable
-from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import READ_FAULTS, Blob, Damage, Reader, Record, is_damage
 from pipeline.sources.filenames import composed, count_suffixes, is_clutter, is_media, unread_media
 from pipeline.sources.formats.sidecars import TEXT_SUFFIXES, add_sidecar
@@ -59,7 +58,7 @@ class TarReader(Reader):
         lock = threading.Lock()
         wanted = None if places is None else set(places)
         optional = self.config.media_optional or self.config.media is not None  # named media is checked with the row
-        expects_media = not optional and any(kind_of_name(end) for sample in samples for end in sample.members)
+        expects_media = not optional and any(self._is_read(end) for sample in samples for end in sample.members)
         for row, sample in enumerate(samples):
             if (wanted is None or sample.place in wanted) and not sample.cut:
                 record = self._record(row, sample, file, lock)
@@ -124,7 +123,10 @@ class TarReader(Reader):
         return file, samples, fault
 
     def _is_media(self, suffix: str) -> bool:
-        return bool(kind_of_name(suffix)) or suffix in (self.config.media or ())
+        return self._is_read(suffix) or suffix in (self.config.media or ())
+
+    def _is_read(self, suffix: str) -> bool:
+        return is_media(f"_.{suffix}", self.opened)
 
     def _is_unused(self, suffix: str) -> bool:
         """Whether a member is neither read nor named in an error."""
@@ -132,7 +134,7 @@ class TarReader(Reader):
             return False
         if self.config.media is not None:
             return suffix not in self.config.media
-        return not (kind_of_name(suffix) or unread_media(f"_.{suffix}"))
+        return not (self._is_read(suffix) or unread_media(f"_.{suffix}"))
 
     def _record(
         self, row: int, sample: _Sample, file: BinaryIO, lock: Any, contents: dict[int, bytes] | None = None

@@ -32,7 +32,7 @@ class ZipReader(FolderReader):
             for name, info in self._files.items()
             if not is_clutter(name)
         }
-        media = [name for name in files if is_media(name)]
+        media = [name for name in files if is_media(name, self.opened)]
         if not media:
             raise Damage("it holds no image or clip; if it holds tables, unpack it")
         members = list_members(Listing(self.uri, files=files, nearby=files, whole_folder=True), media, self._tables)

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config.names import plain_name, read_field
 from pipeline.errors import RowError
+from pipeline.media.containers import DOCUMENT, SETTINGS, VIDEO, Opened
 from pipeline.media.sniff import kind_of_name
 from pipeline.records import Message
 from pipeline.sources import cells
@@ -21,8 +22,10 @@ _MEDIA_PARTS = (
     *("image_url", "input_image", "image", "input_audio", "audio_url", "audio"),
     *("inline_data", "inlineData", "file_data", "fileData"),
 )
+_CONTAINER_PARTS = {"video_url": VIDEO, "video": VIDEO, "file": DOCUMENT, "input_file": DOCUMENT, "document": DOCUMENT}
 _MEDIA_KEYS = (*_MEDIA_PARTS, "url", "path", "base64", "source")
 _SLOT = re.compile(r"\n?<(?:image|audio)>\n?")
+_VIDEO_SLOT = re.compile(r"\n?<(?:image|audio|video)>\n?")
 _LINK = re.compile(r"<(img|audio)>([^<>\n]+)</\1>")
 
 
@@ -35,16 +38,24 @@ class RowRequest:
     sampling: dict[str, Any] = field(default_factory=dict)
     column: str | None = None  # where `messages` came from
 
-    def messages_json(self, kinds: list[str]) -> str | None:
+    def messages_json(self, kinds: Sequence[Sequence[str]]) -> str | None:
+        """`kinds` lists what each of `media` gave: a document or a video gives several images."""
         if self.messages is None:
             return None
-        parts = (part for turn in self.messages for part in turn["content"] if part["type"] != "text")
-        for part, kind in zip(parts, kinds, strict=True):
-            part["type"] = kind
-        return json.dumps(self.messages, ensure_ascii=False)
+        given = iter(kinds)
+
+        def filled(part: dict[str, Any]) -> list[dict[str, Any]]:
+            return [part] if part["type"] == "text" else [{"type": kind} for kind in next(given)]
+
+        turns = [
+            turn | {"content": [each for part in turn["content"] for each in filled(part)]} for turn in self.messages
+        ]
+        return json.dumps(turns, ensure_ascii=False)
 
 
-def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_column: bool, max_depth: int) -> RowRequest:
+def read_request(
+    row: Mapping[str, Any], asks: Group, media: list[Any], has_column: bool, max_depth: int, opened: Opened = ()
+) -> RowRequest:
     """`media` is what the row's columns hold, if the table `has_column` for any. A conversation places it."""
     sampling: dict[str, Any] = {}
     for name in asks:
@@ -65,7 +76,7 @@ def read_request(row: Mapping[str, Any], asks: Group, media: list[Any], has_colu
             return RowRequest(media, [{"role": "user", "content": content}], column=name)
         else:
             continue
-        return RowRequest(*_read_turns(turns, media, has_column), sampling, name)
+        return RowRequest(*_read_turns(turns, media, has_column, opened), sampling, name)
     return RowRequest(media)
 
 
@@ -119,7 +130,7 @@ def _is_media(key: str, item: Any) -> bool:
     if key in _MEDIA_KEYS or media_rank(key):
         return True
     if isinstance(item, str):
-        return cells.is_inline_media(item) or (key != "text" and cells.is_url(item))
+        return cells.is_inline_media(item) or cells.is_inline_container(item) or (key != "text" and cells.is_url(item))
     return isinstance(item, bytes)
 
 
@@ -131,10 +142,11 @@ def _bad(message: str) -> RowError:
     return RowError("bad_conversation", message)
 
 
-def _read_turns(turns: Any, media: list[Any], has_column: bool) -> tuple[list[Any], list[Message]]:
+def _read_turns(turns: Any, media: list[Any], has_column: bool, opened: Opened) -> tuple[list[Any], list[Message]]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise _bad("a conversation must be a list of turns, each with a role and content")
-    messages = [_read_turn(turn) for turn in turns]
+    messages = [_read_turn(turn, opened) for turn in turns]
+    slot = _VIDEO_SLOT if VIDEO in opened and media else _SLOT
     asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
     if not asked:
         raise _bad("the conversation has no user turn")
@@ -143,14 +155,14 @@ def _read_turns(turns: Any, media: list[Any], has_column: bool) -> tuple[list[An
     for message in messages:
         message["content"] = [piece for part in message["content"] for piece in _cut_at_links(part)]
     parts = [part for message in messages for part in message["content"]]
-    marks = sum(len(_SLOT.findall(part["text"])) for part in parts if part["type"] == "text")
+    marks = sum(len(slot.findall(part["text"])) for part in parts if part["type"] == "text")
     has_parts = any(part["type"] != "text" for part in parts)
     if any(turn.get("from") for turn in turns) or (has_column and not has_parts):
         for message in messages:
             if message["role"] == "user" or marks == len(media):
-                message["content"] = [piece for part in message["content"] for piece in _cut_at_slots(part)]
+                message["content"] = [piece for part in message["content"] for piece in _cut_at_slots(part, slot)]
     if not media and not has_parts and any(_marks_video(part["text"]) for part in parts):
-        raise RowError("unsupported_media", "the conversation has a <video> slot, and video is not supported")
+        raise RowError("unsupported_media", "the conversation has a <video> slot, and no video is read for it")
 
     parts = [part for message in messages for part in message["content"] if part["type"] != "text"]
     slots = [part for part in parts if part.get("media") is None]
@@ -159,8 +171,8 @@ def _read_turns(turns: Any, media: list[Any], has_column: bool) -> tuple[list[An
         messages[asked[0]]["content"][:0] = slots
     if len(slots) != len(media) if slots else len(parts) < len(media):
         raise _bad(f"the conversation has {len(slots or parts)} media slot(s), but the row has {len(media)} file(s)")
-    for slot, item in zip(slots, media, strict=False):
-        slot["media"] = item
+    for empty, item in zip(slots, media, strict=False):
+        empty["media"] = item
 
     messages = messages[: asked[-1] + 1]
     used = [part.pop("media") for turn in messages for part in turn["content"] if part["type"] != "text"]
@@ -177,7 +189,7 @@ def _role(turn: dict[str, Any]) -> str:
     return _ROLES.get(role, role)
 
 
-def _read_turn(turn: dict[str, Any]) -> Message:
+def _read_turn(turn: dict[str, Any], opened: Opened) -> Message:
     if (role := _role(turn)) not in ("system", "user", "assistant"):
         raise _bad(f"a turn's role is {role[:40]!r}, not system, user or assistant")
     content = next((turn[key] for key in ("content", "value", "parts") if turn.get(key) is not None), None)
@@ -185,10 +197,16 @@ def _read_turn(turn: dict[str, Any]) -> Message:
         raise _bad("a user turn has no content")
     parts = content if isinstance(content, list) else [] if content is None else [content]
     beside = (item for key in turn if role == "user" and media_rank(key) for item in cells.references(turn[key]))
-    return {"role": role, "content": [*({"type": "image", "media": item} for item in beside), *map(_read_part, parts)]}
+    return {
+        "role": role,
+        "content": [
+            *({"type": "image", "media": item} for item in beside),
+            *(_read_part(part, opened) for part in parts),
+        ],
+    }
 
 
-def _read_part(part: Any) -> dict[str, Any]:
+def _read_part(part: Any, opened: Opened) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
@@ -200,9 +218,12 @@ def _read_part(part: Any) -> dict[str, Any]:
     text = part["text"] if part.get("text") is not None else part.get("value")
     if kind in _TEXT_PARTS and isinstance(text, str):
         return {"type": "text", "text": text}
-    if kind not in _MEDIA_PARTS:
-        raise _bad(f"a content part of type {str(kind)[:40]!r} holds no text, image or audio")
-    found = list(cells.references(next((part[key] for key in (*_MEDIA_KEYS, "value") if part.get(key)), None)))
+    needs = _CONTAINER_PARTS.get(str(kind))
+    if kind not in _MEDIA_PARTS and needs not in opened:
+        advice = f": set {SETTINGS[needs]} to read it" if needs else ""
+        raise _bad(f"a content part of type {str(kind)[:40]!r} holds no text, image or audio{advice}")
+    keys = (*_MEDIA_KEYS, "value", *((kind, "file_url") if needs else ()))
+    found = list(cells.references(next((part[key] for key in keys if part.get(key)), None)))
     if len(found) > 1:
         raise _bad("a content part holds more than one image or clip")
     return {"type": "image", "media": found[0] if found else None}
@@ -226,11 +247,11 @@ def _cut_at_links(part: dict[str, Any]) -> list[dict[str, Any]]:
     return pieces + ([{"type": "text", "text": text[at:]}] if text[at:] else [])
 
 
-def _cut_at_slots(part: dict[str, Any]) -> list[dict[str, Any]]:
+def _cut_at_slots(part: dict[str, Any], slot: re.Pattern[str]) -> list[dict[str, Any]]:
     if part["type"] != "text":
         return [part]
     pieces: list[dict[str, Any]] = []
-    for at, text in enumerate(_SLOT.split(part["text"])):
+    for at, text in enumerate(slot.split(part["text"])):
         pieces += [{"type": "image"}] if at else []
         pieces += [{"type": "text", "text": text}] if text else []
     return pieces

@@ -15,7 +15,10 @@ from pipeline.config.input import InputConfig
 from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
 from pipeline.io import storage
+from pipeline.io.keys import hash_bytes
 from pipeline.media import check_size
+from pipeline.media.containers import HEAD_BYTES, Opened, container_of_bytes, container_of_name, opened_by
+from pipeline.media.parts import PartedFile
 from pipeline.sources import cells
 from pipeline.sources.base import Blob
 
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from pipeline.sources.rows.web import UrlFetcher
 
 Reference = Blob | bytes | str
+Content = bytes | PartedFile
 
 _versions: ContextVar[dict[str, str] | None] = ContextVar("versions", default=None)
 
@@ -46,6 +50,7 @@ class Loader:
         self._allowed = [_canonical(place) for place in (root, config.base or root, *config.allow_paths)]
         self._config = config
         self._limits = limits
+        self._opened = opened_by(config, limits)
         self._fetcher: UrlFetcher | None = None
         self._lock = threading.Lock()
         self._versions = _versions.get()
@@ -63,17 +68,10 @@ class Loader:
             return isinstance(reference, Blob) and reference.remote
         return not cells.is_inline(reference) and not storage.is_local(self._locate(reference))
 
-    def load(self, reference: Reference) -> bytes:
+    def load(self, reference: Reference) -> Content:
         try:
-            if isinstance(reference, Blob):
-                check_size(reference.size or 1, self._limits)
-                return reference.read()
-            if isinstance(reference, bytes):
-                return reference
-            if cells.is_inline(reference):
-                return cells.decode_inline(reference)
-            uri = self._locate(reference)
-            return self._fetch(uri) if storage.is_web(uri) else self._read(uri, reference.strip())
+            content = self._load(reference)
+            return as_content(content, self._opened, self._limits) if isinstance(content, bytes) else content
         except (FileNotFoundError, NotADirectoryError):
             raise RowError("missing_file", "the file does not exist", transient=True) from None
         except IsADirectoryError:
@@ -83,13 +81,33 @@ class Loader:
         except ValueError:
             raise RowError("missing_file", "it is not a valid path") from None
 
+    def _load(self, reference: Reference) -> Content:
+        if isinstance(reference, Blob):
+            check_size(reference.size or 1, self._limits)
+            return (reference.uri and self._without_reading(reference.uri)) or reference.read()
+        if isinstance(reference, bytes):
+            return reference
+        if cells.is_inline(reference):
+            return cells.decode_inline(reference)
+        uri = self._locate(reference)
+        return self._fetch(uri) if storage.is_web(uri) else self._read(uri, reference.strip())
+
+    def _without_reading(self, uri: str) -> PartedFile | None:
+        """A document or a video that is named as one never passes through memory whole."""
+        if not (self._opened and container_of_name(uri, self._opened)) or storage.is_web(uri):
+            return None
+        if not (format := container_of_bytes(storage.read_head(uri, HEAD_BYTES), self._opened)):
+            return None
+        check_size(storage.describe(uri).size, self._limits)
+        return PartedFile.at(uri, format, self._limits)
+
     def _locate(self, text: str) -> str:
         text = text.strip()
         if "://" in text[:16] or text.startswith("/"):
             return text
         return storage.join(self._folder, quote(text) if storage.is_web(self._folder) else text)
 
-    def _read(self, uri: str, text: str) -> bytes:
+    def _read(self, uri: str, text: str) -> Content:
         """Tries beside the shard, then from the root, then with Windows' separators turned."""
         places = [uri] if uri == text else [uri, storage.join(self._root, text)]
         *others, last = dict.fromkeys([*places, *(place.replace("\\", "/") for place in places)])
@@ -103,7 +121,7 @@ class Loader:
                     continue
             raise missing
 
-    def _read_allowed(self, path: str) -> bytes:
+    def _read_allowed(self, path: str) -> Content:
         uri = _canonical(path)
         if not any(uri == place or uri.startswith(place.rstrip("/") + "/") for place in self._allowed):
             raise RowError("not_allowed", "it lies outside the input's folder: add its own to input.allow_paths")
@@ -113,7 +131,7 @@ class Loader:
             if self._versions is not None:  # a link may come to point elsewhere, so its own path is kept
                 self._versions[storage.absolute(path) if storage.is_local(uri) else uri] = entry.version
             check_size(size := entry.size, self._limits)
-        return storage.read_head(uri, self._limits.max_bytes + 1, size)
+        return self._without_reading(uri) or storage.read_head(uri, self._limits.max_bytes + 1, size)
 
     def _fetch(self, url: str) -> bytes:
         from pipeline.sources.rows.web import UrlFetcher
@@ -121,6 +139,17 @@ class Loader:
         with self._lock:
             self._fetcher = self._fetcher or UrlFetcher(self._config, self._limits.max_bytes)
         return self._fetcher.get(url)
+
+
+def as_content(data: bytes, opened: Opened, limits: MediaConfig) -> Content:
+    if not (opened and (format := container_of_bytes(data[:HEAD_BYTES], opened))):
+        return data
+    check_size(len(data), limits)
+    return PartedFile.copied([data], format, limits)
+
+
+def digest_of(content: Content) -> str:
+    return hash_bytes(content) if isinstance(content, bytes) else content.digest
 
 
 def name_of(reference: Reference) -> str:

@@ -76,7 +76,7 @@ class Passthrough:
         if self._batch is not None:
             whole = pa.Table.from_batches([self._batch])
             first, count = self._indices[0], len(self._indices)
-            if self._indices[-1] - first + 1 == count:
+            if self._indices == list(range(first, first + count)):
                 self._tables.append(self._strip_table(whole.slice(first, count)))
             else:  # not every type can be taken by index
                 rows = pa.concat_tables(whole.slice(index, 1) for index in self._indices)

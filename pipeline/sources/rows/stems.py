@@ -7,10 +7,10 @@ import posixpath
 
 from pipeline.errors import RowError
 from pipeline.io import storage
-from pipeline.media.sniff import kind_of_name
 from pipeline.sources.base import Reader, intact
+from pipeline.sources.filenames import is_media
 from pipeline.sources.roles import HEAD_ROWS, Group, is_stem
-from pipeline.sources.rows.loader import Loader, Reference
+from pipeline.sources.rows.loader import Content, Loader, Reference
 
 
 class Stems:
@@ -31,13 +31,13 @@ class Stems:
                 return (name,)
         return ()
 
-    def load(self, reference: Reference) -> bytes:
+    def load(self, reference: Reference) -> Content:
         """The loader goes first, so a folder is listed only if its guards have allowed the path."""
         try:
             return self._loader.load(reference)
         except RowError as error:
             missing = error.code == "missing_file" and error.transient
-            if not missing or not isinstance(reference, str) or kind_of_name(reference):
+            if not missing or not isinstance(reference, str) or is_media(reference, self._reader.opened):
                 raise
             if not (files := self._files(reference.strip())):
                 raise
@@ -51,12 +51,11 @@ class Stems:
         is_absolute = stem.startswith("/") or "://" in stem
         return self._list(folder if is_absolute else storage.join(self._folder, folder).rstrip("/")).get(name, [])
 
-    @staticmethod
-    def _list_folder(folder: str) -> dict[str, list[str]]:
+    def _list_folder(self, folder: str) -> dict[str, list[str]]:
         endings: dict[str, list[str]] = {}
         for name in () if storage.is_web(folder) else storage.list_names(folder):
             stem, ending = posixpath.splitext(name)
-            if ending and kind_of_name(ending):
+            if is_media(ending, self._reader.opened):
                 endings.setdefault(stem, []).append(ending)
         return endings
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.config.names import walk_fields
 from pipeline.errors import RowError
+from pipeline.media.containers import SETTINGS, Opened
 from pipeline.sources import cells, roles
 from pipeline.sources.base import Reader
 from pipeline.sources.roles import Group
@@ -27,7 +28,7 @@ _WAY_OUT = "list the columns to read in input.media, which may be [] for none"
 
 class Unread:
     def __init__(self, reader: Reader) -> None:
-        self._evidence = reader.roles.evidence
+        self._evidence, self._opened = reader.roles.evidence, reader.opened
         declared = reader.empty_columns()
         fields = () if declared is None else declared.schema
         self._tensors = {field.name for field in fields if _is_picture_shape(getattr(field.type, "shape", ()))}
@@ -49,7 +50,7 @@ class Unread:
                 continue
             for name, value in walk_fields(column, cell):
                 if isinstance(value, str | bytes):
-                    _check_value(name, value, self._links_count(name, sources), read)
+                    _check_value(name, value, self._links_count(name, sources), read, self._opened)
                 elif isinstance(value, list) or hasattr(value, "shape"):
                     refuse_pixels(name, value)
 
@@ -87,18 +88,21 @@ def _is_one_file(cell: Any) -> bool:
     return isinstance(cell, str | bytes) or (isinstance(cell, dict) and cell.keys() <= {"bytes", "path"})
 
 
-def _check_value(name: str, value: str | bytes, links: bool, read: Sequence[Any]) -> None:
+def _check_value(name: str, value: str | bytes, links: bool, read: Sequence[Any], opened: Opened) -> None:
     may_be_file = len(value) >= _SHORTEST_FILE and (isinstance(value, bytes) or _MAY_BE_INLINE.match(value))
     if not (links or may_be_file) or value in read:
         return
     leaf = name.rpartition(".")[2]
-    sign = roles.sign_of(value, leaf)
+    sign = roles.sign_of(value, leaf, opened)
     start = value[:32].encode("ascii", "replace") if isinstance(value, str) else value
     unsupported = next((what for what, pattern in _UNSUPPORTED_STARTS.items() if pattern.match(start)), None)
     if links and sign in (roles.URL, roles.UNSUPPORTED):
         unsupported = roles.unsupported_file(str(value)) or roles.unsupported_column(leaf)
-    if unsupported:
-        raise RowError("unsupported_media", f"its {name} holds {unsupported}, which is not supported: {_WAY_OUT}")
+    if unsupported and not (opened and sign == roles.EMBEDDED):
+        kind = roles.KIND_CALLED.get(unsupported)
+        unless = f" unless {SETTINGS[kind]} is set" if kind and kind not in opened else ""
+        message = f"its {name} holds {unsupported}, which is not supported{unless}: {_WAY_OUT}"
+        raise RowError("unsupported_media", message)
     is_link = links and (sign == roles.FILE or (sign == roles.URL and roles.media_rank(leaf)))
     if (is_link or sign == roles.EMBEDDED) and not all(item in read for item in cells.references(value)):
         raise RowError("unread_media", f"its {name} holds an image or clip that was not read: {_WAY_OUT}")

@@ -126,7 +126,7 @@ def test_tags_must_match_a_column_of_pictures(read):
     assert result.codes == [None, "bad_conversation", "bad_conversation", None]
     assert "2 media slot(s), but the row has 1 file(s)" in result.errors[0]
     clip = read({"conversations": [{"from": "human", "value": "<video>\nWhat moves?"}], "video": "v_123"})
-    assert "video is not supported" in clip.errors[0]
+    assert "no video is read" in clip.errors[0]
 
 
 QUESTION = [turn("user", IMAGE, text("Red?"))]

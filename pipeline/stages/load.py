@@ -30,7 +30,7 @@ _NEIGHBOURS = 4  # items of the parcel before, which show what even a parcel of 
 
 def _parcel_tokens(family: Family, patches: int) -> int:
     """The tokens of embeddings at which a parcel closes."""
-    return min(patches // family.patches_per_row, PARCEL_BYTES // (2 * family.hidden_size))
+    return min(patches // family.patches_per_row, PARCEL_BYTES // (2 * family.embedding_width))
 
 
 def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from pipeline.report.distributions import MAX_LABELS
@@ -62,7 +63,11 @@ class Evaluation:
         found = first_pictures(snapshot, indexes, [each["row_id"] for each in self.examples])
         return replace(self, pictures=found.pictures, picture_problem=found.problem)
 
-    def tables(self) -> Iterator[Table]:
+    def sections(self) -> list[list[Table]]:
+        """The main figures, and then each task's details."""
+        return [list(self._overview()), *(list(_details(task)) for task in self.tasks)]
+
+    def _overview(self) -> Iterator[Table]:
         lines = [["", *(task["task"] for task in self.tasks)]]
         for name, (label, write) in _LINES.items():
             values = [task.get(name) for task in self.tasks]
@@ -74,8 +79,6 @@ class Evaluation:
             heading = ["Rows that both answered", f"Only {first} right", f"Only {second} right", "p"]
             counts = (_count(paired[name]) for name in ("rows", "only_first_right", "only_second_right"))
             yield "Paired test", [heading, [*counts, f"{paired['p_value']:.2g}"]]
-        for task in self.tasks:
-            yield from _details(task)
 
     def example_table(self, most: int | None = None) -> Table:
         if self.paired:
@@ -91,7 +94,7 @@ class Evaluation:
         return title + (f": the first {len(rows)} of {total:,}" if len(rows) < total else ""), [heading, *rows]
 
     def __repr__(self) -> str:
-        tables = [*self.tables(), *([self.example_table(_PRINTED_EXAMPLES)] if self.examples else [])]
+        tables = [*chain(*self.sections()), *([self.example_table(_PRINTED_EXAMPLES)] if self.examples else [])]
         return "\n\n".join(f"{title}\n{_aligned(rows)}" for title, rows in tables)
 
     def _repr_html_(self) -> str:
@@ -100,8 +103,8 @@ class Evaluation:
 
 def _details(task: dict[str, Any]) -> Iterator[Table]:
     name, confusion = task["task"], task.get("confusion", {})
-    answers = sorted({answer for row in confusion.values() for answer in row})
-    if confusion and max(len(confusion), len(answers)) <= MAX_LABELS + 1:
+    answers = [*confusion, *sorted(set(chain(*confusion.values())) - set(confusion))]
+    if confusion and len(answers) <= MAX_LABELS + 1:
         rows = [[truth, *(_count(row.get(answer, 0)) for answer in answers)] for truth, row in confusion.items()]
         yield f"{name}: a row for each truth, a column for each answer", [["", *answers], *rows]
     if levels := task.get("by_threshold"):

@@ -65,7 +65,7 @@ class Output:
         with Lease(self.state, 60) as claim:
             assembler = Assembler(self.state, output.OutputFormat(columns, self.manifest.settings), parts, claim, 1)
             keys = pa.concat_tables(map(assembler.read, range(len(parts))))
-            for position, published in assembler.publish(assembler.find_answers(keys)):
+            for position, published, _ in assembler.publish(assembler.find_answers(keys)):
                 entries[position].published = published
         self.manifest.save(self.state)
         return self

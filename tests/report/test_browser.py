@@ -44,8 +44,8 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def show(browser):
-    def show(job):
-        write_report(job.uri)
+    def show(job, *evaluated):
+        write_report(job.uri, *evaluated)
         browser.get((job.folder / "_report.html").as_uri())
 
     yield show
@@ -95,6 +95,15 @@ def test_a_running_job_whose_input_is_gone(tmp_path, begin, browser, show):
     partial, pictures = texts(browser, ".notice")
     assert "2 of 3 shards" in partial and "does not exist" in pictures
     assert texts(browser, "article .answer") == ["Picture number1", "odd"] * 3
+
+
+def test_an_evaluation(tmp_path, begin, browser, show):
+    write_shard(tmp_path / "in/a.parquet", [1, 5, 7], truth=["Odd", "odd", "even"])
+    show(begin(tasks=TASKS).index().answer(reply).finish(), "truth", ["kind"])
+    assert "Accuracy 66.7%" in texts(browser, "#evaluation tr")
+    assert texts(browser, "#evaluation div div + div table:first-child tr") == ["even odd", "even 0 1", "odd 0 2"]
+    assert texts(browser, ".examples td") == ["", "a.parquet#2", "even", "odd"]
+    assert [image.get_property("naturalWidth") for image in find(browser, ".examples img")] == [32]
 
 
 def test_markup_shows_as_text(tmp_path, begin, browser, show):

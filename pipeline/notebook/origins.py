@@ -10,10 +10,10 @@ from itertools import islice
 
 import pyarrow as pa
 
-from pipeline.config.jobfile import load_job
 from pipeline.errors import ConfigError, RowError
 from pipeline.io import tables
 from pipeline.records import MediaInfo
+from pipeline.report.rows import reading_job
 from pipeline.report.status import Snapshot
 from pipeline.report.thumbnails import MediaIndex, media_indexes
 from pipeline.sources.roles import EMBEDDED, HEAD_ROWS, gather_evidence
@@ -25,7 +25,7 @@ _BATCH_ROWS = 64
 class Origins:
     def __init__(self, snapshot: Snapshot, scratch: str | None = None) -> None:
         """Input under `scratch` is about to be replaced, so it is linked into a folder that lasts as long as this."""
-        self._source = snapshot.manifest.source
+        self._snapshot = snapshot
         self.indexes: list[MediaIndex] = []
         kept: str | None = None
         for each, index in media_indexes(snapshot):
@@ -56,7 +56,7 @@ class Origins:
             yield batch
 
     def _fetch(self, wanted: set[str], usual_kind: str) -> Iterator[tuple[str, list[tuple[str, bytes]]]]:
-        job = load_job({name: self._source.get(name, {}) for name in ("input", "media", "dedupe")})
+        job = reading_job(self._snapshot)
         for origin, index in self.indexes:
             rows = {row["place"]: row for row in index.to_pylist() if row["row_id"] in wanted}
             infos = {place: [MediaInfo(**item) for item in row["media"]] for place, row in rows.items()}

@@ -8,9 +8,8 @@ from pipeline.config.names import column_of, find_column, read_field, require_co
 from pipeline.errors import ConfigError, require
 from pipeline.report import scores
 from pipeline.report.evaluation import Evaluation
-from pipeline.report.rows import choose_task, column_values, input_names, was_skipped
+from pipeline.report.rows import choose_task, column_values, input_names, require_one_answer, was_skipped
 from pipeline.report.status import Settled, Snapshot
-from pipeline.tasks.columns import samples
 from pipeline.tasks.kinds import kind_of
 
 EXAMPLES = 48
@@ -33,8 +32,7 @@ class _Tally:
         self._field = name.partition(".")[2] if name and not find_column(name, snapshot.tasks) else ""
         self.name = f"{self.task}.{self._field}" if self._field else self.task
         self._snapshot, settings = snapshot, snapshot.tasks[self.task]
-        single = kind_of(settings).generates and samples(settings) == 1
-        require(single, f"Task {self.task!r} has no single answer for each row, so it cannot be evaluated.")
+        require_one_answer(snapshot, self.task, "evaluated")
         self._choices = kind_of(settings).labels(settings)
         self.rows: dict[str, _Scored] = {}  # by row id
         self._apart = {"rows_failed": 0, "rows_skipped": 0, "rows_without_truth": 0}

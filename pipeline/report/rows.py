@@ -1,15 +1,21 @@
-"""An output's tasks and rows, as `evaluate` and `export` take them."""
+"""An output's tasks and rows, as the report, `evaluate` and `export` take them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.errors import ConfigError
+from pipeline.config.job import Job
+from pipeline.config.jobfile import load_job
+from pipeline.errors import ConfigError, require
 from pipeline.report.status import Settled, Snapshot
 from pipeline.sources.labels import LABELS
 from pipeline.state.manifest import decode_schema
+from pipeline.tasks.attempts import samples
+from pipeline.tasks.earlier import SKIPPED
+from pipeline.tasks.kinds import kind_of
 from pipeline.tasks.labels import labelled_values
 
 
@@ -26,14 +32,33 @@ def choose_task(snapshot: Snapshot, task: str | None, how: str = "--task") -> st
     return task
 
 
+def require_one_answer(snapshot: Snapshot, task: str, verb: str) -> None:
+    single = kind_of(settings := snapshot.tasks[task]).generates and samples(settings) == 1
+    require(single, f"Task {task!r} has no single text answer for each row, so it cannot be {verb}.")
+
+
+def reading_job(snapshot: Snapshot) -> Job:
+    """Enough of the job to read its input again."""
+    return load_job({name: snapshot.manifest.source.get(name, {}) for name in ("input", "media", "dedupe")})
+
+
 def was_skipped(info: Mapping[str, Any]) -> bool:
-    return info["finish_reason"] == "skipped"
+    return info["finish_reason"] == SKIPPED
 
 
 def has_answer(infos: pa.ChunkedArray) -> pa.ChunkedArray:
     """For each row of a task's NAME_info, whether it neither failed nor was skipped."""
-    skipped = pc.equal(pc.struct_field(infos, "finish_reason"), "skipped").fill_null(False)
-    return pc.and_not(pc.is_null(pc.struct_field(infos, "error")), skipped)
+    return pc.and_not(pc.is_null(pc.struct_field(infos, "error")), _are_skipped(infos))
+
+
+def count_skipped(rows: pa.Table, tasks: Sequence[str]) -> int:
+    """The rows that all of these tasks skipped."""
+    by_task = [_are_skipped(rows[f"{task}_info"]) for task in tasks]
+    return pc.sum(reduce(pc.and_, by_task), min_count=0).as_py() if tasks else 0
+
+
+def _are_skipped(infos: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.equal(pc.struct_field(infos, "finish_reason"), SKIPPED).fill_null(False)
 
 
 def input_names(snapshot: Snapshot, settled: Settled) -> dict[str, str]:

@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from pipeline.config.jobfile import load_job
 from pipeline.errors import MmpipeError, RowError
 from pipeline.io import storage
 from pipeline.media.sniff import KINDS
 from pipeline.records import MediaInfo
+from pipeline.report.rows import reading_job
 from pipeline.report.status import IndexedShard, Snapshot
 from pipeline.stages.scan import fetch_media
 
@@ -81,7 +81,7 @@ def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collecti
     def read(own: list[RowMedia]) -> None:
         origin, infos = own[0].origin, {row.place: row.infos for row in own}
         try:
-            job = load_job({name: snapshot.manifest.source.get(name, {}) for name in ("input", "media", "dedupe")})
+            job = reading_job(snapshot)
             staging = snapshot.state.staging(origin.indexed.scan_id)
             for place, contents in fetch_media(origin.shard, job, infos, staging):
                 if isinstance(contents, RowError):

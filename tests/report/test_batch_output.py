@@ -6,7 +6,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from pipeline.errors import ConfigError
-from pipeline.report import batch_output, export_batch
+from pipeline.report import export_batch
 from tests.support.jobs import picture, run_command, write_shard
 
 ONE_TASK = {"reply": {}}
@@ -24,7 +24,7 @@ def echo(task, row):
     fields = {
         "text": f"{task}: {text}",
         "completion_tokens": 3,
-        "finish_reason": "length" if "long" in text else "stop",
+        "finish_reason": "length" if "long" in text else "skipped" if text == "skip" else "stop",
     }
     return None if text == "later" else fields
 
@@ -42,7 +42,7 @@ def export(tmp_path, begin):
 
 @pytest.mark.parametrize("in_memory_bytes", [1 << 20, 1])
 def test_every_request_gets_its_own_line_in_order(export, cheap_model, monkeypatch, in_memory_bytes):
-    monkeypatch.setattr(batch_output, "_IN_MEMORY_BYTES", in_memory_bytes)
+    monkeypatch.setattr("pipeline.report.export._IN_MEMORY_BYTES", in_memory_bytes)
     text = 'caf\u00e9 "x"\n\u2028'
     requests = [chat("007", text), chat("copy", text), chat("many", "x", n=2), "{broken", chat("cut", "long")]
     counts, lines = export(requests)
@@ -70,6 +70,11 @@ def test_a_request_to_the_responses_endpoint_gets_a_response(export):
 def test_a_running_job_exports_what_is_settled(export):
     counts, lines = export([chat("a", "later"), chat("b", "now")])
     assert (counts["answered"], counts["waiting"], [line["custom_id"] for line in lines]) == (1, 1, ["b"])
+
+
+def test_a_skipped_request_gets_an_error_in_place_of_an_empty_answer(export):
+    [line] = export([chat("a", "skip")])[1]
+    assert (line["response"], line["error"]["code"]) == (None, "skipped")
 
 
 def test_one_of_several_tasks_must_be_named(export):

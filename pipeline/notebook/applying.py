@@ -81,6 +81,8 @@ def _answer(dataset: ray.data.Dataset, job: Job, folder: str) -> ray.data.Datase
     summary = flow.run(job)
     if summary.shards_failed:
         raise MmpipeError(summary.failure)
+    if summary.stopped:  # a dataset has no way to say that rows are missing
+        raise MmpipeError(f"Some rows have no answer yet: {summary.stopped}")
     entries = Manifest.load(state).entries.values()
     parts = [(output.part_name(entry.shard.name), entry.published.digest) for entry in entries if entry.published]
     return dataflow.map_blocks(dataflow.from_values(parts), _with_answers, folder)

@@ -71,7 +71,7 @@ class Result:
     def to_ray(self) -> ray.data.Dataset:
         import ray.data
 
-        if not self._stays:
+        if not self._stays or self.summary.stopped:
             return ray.data.from_arrow(self.to_arrow())
         names = (output.part_name(shard.shard.name) for shard in self._snapshot.shards)
         return ray.data.read_parquet([storage.join(self._snapshot.state.output, name) for name in names])
@@ -97,7 +97,7 @@ class Result:
         return (self._origins or Origins(self._snapshot)).attach(self.to_arrow())
 
     def __len__(self) -> int:
-        return self.summary.rows
+        return len(self.to_arrow()) if self.summary.stopped else self.summary.rows
 
     def __repr__(self) -> str:
         return f"<Result: {_counts(self.summary)}>"
@@ -121,8 +121,8 @@ def _render(snapshot: Snapshot, summary: Summary) -> str:
             index := snapshot.read_index(shard.indexed.scan_id, ["place", "media"])
         ):
             for settled in snapshot.settled([shard]):
-                found = (RowMedia.of(shard, scanned) for scanned in index[:wanted].to_pylist())
-                rows += zip(_readable(snapshot, settled.rows[:wanted]).to_pylist(), found, strict=False)
+                found = (RowMedia.of(shard, scanned) for scanned in index.take(settled.positions[:wanted]).to_pylist())
+                rows += zip(_readable(snapshot, settled.rows[:wanted]).to_pylist(), found, strict=True)
     keys = {info.key for _, media in rows for info in media.infos[:_PICTURES_A_ROW]}
     thumbnails = make_thumbnails(snapshot, [media for _, media in rows], keys)
     marks = MARKS.names if "dedupe" in snapshot.manifest.settings else []
@@ -133,7 +133,9 @@ def _render(snapshot: Snapshot, summary: Summary) -> str:
         cells = [_text(row[name]) for name in ("row_id", *marks)] + [_answer(row, name) for name in snapshot.tasks]
         lines.append(_row("td", [images or (_text(row["error"]["message"]) if marks and row["error"] else ""), *cells]))
     shown = f"The first {len(rows)} of " if len(rows) < summary.rows else ""
-    notes = " ".join(filter(None, [f"{shown}{_counts(summary)}.", summary.failure, thumbnails.problem]))
+    notes = " ".join(
+        filter(None, [f"{shown}{_counts(summary)}.", summary.failure, summary.stopped, thumbnails.problem])
+    )
     # The classes keep MathJax from reading dollar signs in answers as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore"><table>{"".join(lines)}</table><p>{_text(notes)}</p></div>'
 

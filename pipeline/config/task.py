@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pipeline.config.coordinates import Coordinates
 from pipeline.config.fields import REQUIRED, setting
 from pipeline.config.model import ModelConfig
 from pipeline.config.steps import MAX_RETRIES, Cascade, Retry
@@ -90,6 +91,8 @@ class TaskConfig:
     """Above 1, this makes the tokens that the prompt or the answer already holds less likely, at any temperature."""
     confidence: bool = setting(False, "answers")
     """Add to `NAME_info` how sure the model was of its text, or of each value in a schema's answer."""
+    coordinates: Coordinates | None = setting(None, "output")  # noqa: RUF009
+    """Give the boxes and points of a schema's answer in the pixels of the original picture."""
 
     def __post_init__(self) -> None:
         require(all(self.stop), "A task's stop strings cannot be empty.")
@@ -117,6 +120,7 @@ class TaskConfig:
             f"A task with {''.join(kinds)} takes no confidence, which is for text and schemas. "
             "Choices always come with their probabilities.",
         )
+        require(self.coordinates is None or kinds == ["schema"], "A task with coordinates needs a schema.")
         require(len(self.retry) <= MAX_RETRIES, f"A task's retry lists at most {MAX_RETRIES} attempts.")
         require(self.cascade is None or kinds == ["choices"], "A task with a cascade needs choices.")
         if self.embedding:

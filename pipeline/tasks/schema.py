@@ -8,14 +8,16 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from pipeline.config.coordinates import Coordinates
 from pipeline.config.job import Job
 from pipeline.config.task import TaskConfig
 from pipeline.engines.base import Engine
-from pipeline.errors import ConfigError, RowError
+from pipeline.errors import ConfigError, RowError, require
 from pipeline.models.base import Family
 from pipeline.records import Answer, Prompt, Request
 from pipeline.tasks.answering import ConstrainedTask, generate, sampling_of
 from pipeline.tasks.confidence import ending_tokens, shaped_like, value_probabilities
+from pipeline.tasks.coordinates import map_shapes, moved, with_pixel_types
 from pipeline.tasks.task import Settings
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
@@ -37,10 +39,21 @@ class SchemaTask(ConstrainedTask):
         self.lead = self.answering_family.answer_lead  # what the chat puts between the prompt or thought and the JSON
         self.answer_room = len(self.lead) + 1
         self.endings = ending_tokens(self.family) if self.config.confidence else {}
+        if coordinates := self.config.coordinates:
+            require(
+                coordinates.frame == "upright" or job.media.measure,
+                f"tasks.{name}.coordinates.frame is stored, which needs each orientation: set media.measure to true.",
+            )
+            require(
+                coordinates.units != "input" or family.has_tower,
+                f"tasks.{name}.coordinates.units cannot be input: only vLLM knows how {family.config.name} resizes.",
+            )
 
     @staticmethod
     def check(name: str, config: TaskConfig) -> None:
-        normalise_schema(config.schema or {}, f"tasks.{name}.schema")
+        schema = normalise_schema(config.schema or {}, f"tasks.{name}.schema")
+        if config.coordinates:
+            with_pixel_types(json.loads(schema), config.coordinates, f"tasks.{name}.coordinates")
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -69,7 +82,15 @@ class SchemaTask(ConstrainedTask):
 
     @staticmethod
     def column(settings: Settings, answers: pa.Table) -> pa.Array:
-        return typed_values(settings["schema"], ConstrainedTask.column(settings, answers).to_pylist())
+        texts = ConstrainedTask.column(settings, answers).to_pylist()
+        if "coordinates" not in settings:
+            return typed_values(settings["schema"], texts)
+        coordinates = Coordinates(**settings["coordinates"])
+        values = [
+            text and map_shapes(json.loads(text), coordinates, partial(moved, transform=transform))
+            for text, transform in zip(texts, answers["transform"].to_pylist(), strict=True)
+        ]
+        return pa.array(values, _type_of(with_pixel_types(json.loads(settings["schema"]), coordinates)))
 
     @staticmethod
     def info_fields(settings: Settings, answers: pa.Table) -> dict[str, pa.Array]:

@@ -97,7 +97,7 @@ class Task(ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """As the manifest stores them. The output's columns follow from these alone."""
-        values: dict[str, Any] = changed_settings(self.config, "answers") | {"lora": self.adapter}
+        values: dict[str, Any] = changed_settings(self.config, "answers", "output") | {"lora": self.adapter}
         for example, media in zip(values.get("examples", ()), self.examples, strict=True):
             example["media"] = [info.key for info, _ in media]
         values["reasoning"] = True if self.generates and self.family.thought else None

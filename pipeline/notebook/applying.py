@@ -28,6 +28,7 @@ from pipeline.notebook.data import (
 )
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.runners import cluster, dataflow
+from pipeline.sources.cuts import Cutter
 from pipeline.stages import output
 from pipeline.stages.parcels import unpack
 from pipeline.state.folder import StateFolder
@@ -85,7 +86,7 @@ def _answer(dataset: ray.data.Dataset, job: Job, folder: str) -> ray.data.Datase
         raise MmpipeError(f"Some rows have no answer yet: {summary.stopped}")
     entries = Manifest.load(state).entries.values()
     parts = [(output.part_name(entry.shard.name), entry.published.digest) for entry in entries if entry.published]
-    return dataflow.map_blocks(dataflow.from_values(parts), _with_answers, folder)
+    return dataflow.map_blocks(dataflow.from_values(parts), _with_answers, folder, Cutter.of(job.input, job.media))
 
 
 class _Stager(Datasink[list[str]]):
@@ -126,7 +127,7 @@ def _to_arrow_file(rows: pa.Table) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def _with_answers(block: pa.Table, folder: str) -> Iterator[pa.Table]:
+def _with_answers(block: pa.Table, folder: str, cutter: Cutter) -> Iterator[pa.Table]:
     """The dataset's own rows, with the columns that each output file adds to them."""
     for name, digest in unpack(block):
         data = b""
@@ -135,7 +136,11 @@ def _with_answers(block: pa.Table, folder: str) -> Iterator[pa.Table]:
         if hash_bytes(data) != digest:
             raise MmpipeError(f"A later run has changed {storage.redact(folder)}: materialize a result to keep it.")
         part = pq.read_table(pa.BufferReader(data))
-        ours = ["row_id", *part.column_names[part.column_names.index("media_keys") :]]
+        if cutter.splits:  # the dataset's own row would bring a whole file along for each of its pages
+            yield part.drop_columns(["source", "source_row"])
+            continue
+        added = part.column_names[part.column_names.index("media_keys") :]
+        ours = ["row_id", *output._free_names(cutter.columns.names, added), *added]
         for source, answers in tables.split_by(part, "source"):
             rows = BlockAccessor.for_block(_read_original(folder, source)).take(answers["source_row"].to_numpy())
             rows = rows.rename_columns(output._free_names(rows.column_names, ours))

@@ -133,6 +133,8 @@ def _reading(job: Job, data: Any, folder: str, limit: int | None) -> Job:
     job = replace(job, input=source)
     if data is None or isinstance(data, str | os.PathLike):
         return job
+    if isinstance(data, Result):  # its pages and frames are pictures by now, and their columns stay as they are
+        job = replace(job, input=replace(source, pages=None), media=replace(job.media, video=None))
     stage(data, folder, None if source.filter or source.sample else source.limit)
     return reading_staged(job, folder)
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
+from pipeline.media.containers import DOCUMENT, VIDEO
 from pipeline.report.export import Selection, check_target, writing
 from pipeline.report.rows import choose_task, reading_job, require_one_answer, was_skipped
+from pipeline.sources.cuts import Cutter
 from pipeline.sources.filenames import is_media
 from pipeline.tasks.columns import as_text
 
@@ -22,7 +24,8 @@ def export_markdown(uri: str, folder: str, task: str | None = None, where: str |
     require_one_answer(snapshot, task, "exported")
     check_target(snapshot, target, is_folder=True)
     columns = ["source", "source_row", task, f"{task}_info"]
-    if reading_job(snapshot).input.pages == "each":
+    job = reading_job(snapshot)
+    if DOCUMENT in Cutter.of(job.input, job.media).splits:
         columns += ["page", "pages"]
     names: set[str] = set()
     rows = (row for settled in selection.parts(task) for row in selection.records(settled, columns))
@@ -36,7 +39,7 @@ def export_markdown(uri: str, folder: str, task: str | None = None, where: str |
 def _name(source: str, source_row: int, taken: set[str]) -> str:
     """The input's path, kept inside the folder. A table or a tar becomes a folder of its rows."""
     parts = [part if part.strip(".") else "_" for part in source.split("/")]
-    stem = "/".join(parts if is_media(source) else [*parts, str(source_row)])
+    stem = "/".join(parts if is_media(source, (DOCUMENT, VIDEO)) else [*parts, str(source_row)])
     if f"{stem}.md" in taken:
         stem += f"-{hash_values(source)}"
     taken.add(f"{stem}.md")

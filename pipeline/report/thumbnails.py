@@ -21,7 +21,7 @@ from pipeline.media.sniff import KINDS
 from pipeline.records import MediaInfo
 from pipeline.report.rows import reading_job
 from pipeline.report.status import IndexedShard, Snapshot
-from pipeline.stages.scan import fetch_media
+from pipeline.stages.scan import fetch_pixels
 
 MediaIndex = tuple[IndexedShard, pa.Table]  # a shard, and what its index says of each row's media
 
@@ -83,7 +83,7 @@ def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collecti
         try:
             job = reading_job(snapshot)
             staging = snapshot.state.staging(origin.indexed.scan_id)
-            for place, contents in fetch_media(origin.shard, job, infos, staging):
+            for place, contents in fetch_pixels(origin.shard, job, infos, staging, _small_size):
                 if isinstance(contents, RowError):
                     problems.append(_explain(origin, contents))
                     continue
@@ -91,7 +91,8 @@ def make_thumbnails(snapshot: Snapshot, rows: Sequence[RowMedia], keys: Collecti
                     if time.monotonic() > deadline:
                         return
                     if info.key in wanted and info.key not in pictures:
-                        pictures[info.key] = _shrink(KINDS[info.kind].decode(data, job.media))
+                        pixels = KINDS[info.kind].decode(data, job.media) if isinstance(data, bytes) else data
+                        pictures[info.key] = _shrink(pixels)
         except (MmpipeError, RowError, OSError) as error:
             problems.append(str(error))
 
@@ -114,6 +115,11 @@ def _explain(origin: IndexedShard, error: RowError) -> str:
     if storage.is_local(shard.uri) and not os.path.exists(shard.uri):
         return f"{shard.uri} does not exist"
     return error.message
+
+
+def _small_size(info: MediaInfo) -> tuple[int, int]:
+    scale = min(1, _SIDE / max(info.width, info.height))
+    return max(1, round(info.width * scale)), max(1, round(info.height * scale))
 
 
 def _shrink(pixels: np.ndarray) -> str:

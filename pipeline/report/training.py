@@ -6,6 +6,7 @@ import re
 import tarfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 import filetype
@@ -14,11 +15,13 @@ from pydantic_core import to_json
 from pipeline.errors import MmpipeError, RowError
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes, hash_values
+from pipeline.media.parts import file_digest, part_of
 from pipeline.records import MediaInfo
 from pipeline.report.export import Selection, check_target, writing
 from pipeline.report.rows import input_names, reading_job
 from pipeline.report.status import Settled
 from pipeline.sources.base import READ_FAULTS
+from pipeline.sources.cuts import Cutter
 from pipeline.sources.formats.webdataset import TarReader
 from pipeline.sources.rows import open_readers
 from pipeline.stages.scan import fetch_media
@@ -60,6 +63,7 @@ def _samples(selection: Selection, settled: Settled) -> Iterator[tuple[str, Memb
     """A row that came from a tar keeps its members. Any other gets its media, and its columns as JSON."""
     snapshot, origin = selection.snapshot, settled.origin
     job, inputs = reading_job(snapshot), input_names(snapshot, settled)
+    cells = Cutter.of(job.input, job.media).columns.names  # such as `page`
     index = snapshot.read_index(origin.indexed.scan_id, ["place", "media"])
     if index is None:
         raise MmpipeError("A run has changed the output during the export: export again.")
@@ -69,25 +73,37 @@ def _samples(selection: Selection, settled: Settled) -> Iterator[tuple[str, Memb
     tars = {reader.source: reader for _, reader in open_readers(origin.shard, job) if isinstance(reader, TarReader)}
     fetched = fetch_media(origin.shard, job, wanted, snapshot.state.staging(origin.indexed.scan_id))  # read if needed
     opened = None
+
+    @lru_cache(1)  # for the pages of a document
+    def whole_sample(tar: TarReader, number: int) -> tuple[str, Members, dict[str, str]]:
+        nonlocal opened
+        if tar is not opened:
+            current.close()
+            opened = current.enter_context(tar)
+        key, members = tar.whole_sample(number)
+        return key, members, {suffix: hash_bytes(data) for suffix, data in members.items()}
+
     with ExitStack() as current:  # one tar is open at a time
         for row, (place, infos) in zip(selection.records(settled), wanted.items(), strict=True):
             try:
                 if tar := tars.get(row["source"]):
-                    if tar is not opened:
-                        current.close()
-                        opened = current.enter_context(tar)
-                    key, members = tar.whole_sample(row["source_row"])
+                    key, members, digests = whole_sample(tar, row["source_row"])
+                    part = row["row_id"].rpartition("#")[2].partition("/")[2]  # a page or a segment
+                    cut = {file_digest(info) for info in infos if part and part_of(info)}
+                    members = {suffix: data for suffix, data in members.items() if digests[suffix] not in cut}
+                    key += f"_{part}" if part else ""
                 else:
-                    key, members = hash_values(row["row_id"]), {"json": _json({inputs[at]: row[at] for at in inputs})}
-                held = set(map(hash_bytes, members.values()))
-                if any(info.digest not in held for info in infos):
+                    key, digests = hash_values(row["row_id"]), {}
+                    members = {"json": _json({inputs[name]: row[name] for name in inputs})}
+                if any(info.digest not in digests.values() for info in infos):
                     _add_media(members, next(contents for at, contents in fetched if at == place))
             except (RowError, *READ_FAULTS) as error:
                 raise MmpipeError(
                     f"{row['row_id']} cannot be read from the input again ({str(error).rstrip('.')}): "
                     "restore the input or run the job again, and then export."
                 ) from None
-            _add_answers(members, {name: row[name] for name in row if name not in inputs}, snapshot.tasks)
+            added = {name: row[name] for name in row if name not in inputs or inputs[name] in cells}
+            _add_answers(members, added, snapshot.tasks)
             yield _free_key(key, keys), members
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.io import storage
+from tests.support import parted
 from tests.support.jobs import picture, pixels, stand_in_job
 from tests.support.stand_in import requests_seen
 
@@ -86,3 +87,14 @@ def test_no_rows_give_none_and_mistakes_are_named(job):
         pipeline.apply([picture(1)], job)
     with pytest.raises(pipeline.ConfigError, match="as a table"):
         pipeline.apply(ray.data.from_items([{"image": object()}]), job)
+
+
+@pytest.mark.long
+def test_documents_come_back_with_their_pages(tmp_path, job):
+    (tmp_path / "a.pdf").write_bytes(data := parted.pdf([parted.text("One"), parted.text("Two")]))
+    dataset = ray.data.read_binary_files(str(tmp_path / "a.pdf")).map(lambda row: row | {"title": "x"})
+    rows = pipeline.apply(dataset, job, set={"input.pages": "each"}).take_all()
+    assert [(row["page"], row["page_text"], row["title"]) for row in rows] == [(1, "One", "x"), (2, "Two", "x")]
+    assert not any(row["error"] or "bytes" in row for row in rows)
+    [row] = pipeline.apply(dataset, job, set={"input.pages": "all", "run.update": True}).take_all()
+    assert (row["pages"], len(row["media_keys"]), row["bytes"], row["error"]) == (2, 2, data, None)

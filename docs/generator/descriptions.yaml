@@ -75,6 +75,7 @@ errors:
     - Only if the signal was SIGKILL, as when memory runs out
   earlier_task_failed: [The task reads the answer of another that failed on this row., If that task is retried]
   encoder_out_of_memory: [Its media does not fit the vision encoder's GPU memory even alone., "Yes"]
+  encrypted: [Its PDF cannot be opened without a password., "No"]
   engine_killed:
     - The engine kept dying on this request.
     - Only if another request had done the same and none had been answered, which points at the engine
@@ -91,6 +92,7 @@ errors:
   refused: [The engine refused the request., Only after an internal error of vLLM's]
   timeout: [The request took longer than `engine.request_timeout`., "Yes"]
   too_large: ["The row or its media is over a [limit](limits.md#limits-of-a-row).", "No"]
+  too_slow: [Its page or frame took longer than `media.max_render_seconds`., Only if that happened after indexing]
   undecodable: ["Its media is broken. The message names a PDF, a video or a web page for what it is.", "No"]
   unfinished_thought: [The model was still thinking when `max_tokens` ran out., "No"]
   unread_media: ["The row holds [media that was not read](inputs.md#media-that-is-missing-or-was-not-read).", "No"]

@@ -87,7 +87,7 @@ def preview_rows(job: Job, rows: int, decoded: bool = True) -> Iterator[PreviewR
     previewer = _Previewer(job, decoded)
     faults: list[ShardError] = []
     files, members = Counter[str](), Counter[str]()
-    for shard in discover(job.input, skip=job.own_folders, skipped=files):
+    for shard in discover(job.input, skip=job.own_folders, skipped=files, media=job.media):
         try:
             for batch in scan_batches(shard, job, limit=remaining, skipped=members):
                 yield from previewer.rows(shard, batch)

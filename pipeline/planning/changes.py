@@ -27,7 +27,7 @@ def stored_source(job: Job) -> dict[str, Any]:
 
 def spelled_as_stored(job: Job, stored: Manifest) -> Job:
     """Spell the background as the output did, so that changing `white` to `#ffffff` invalidates nothing."""
-    media = replace(job.media, **stored.settings.get("media", {}))
+    media = replace(job.media, background=stored.settings.get("media", {}).get("background", job.media.background))
     return replace(job, media=media) if media.background_rgb == job.media.background_rgb else job
 
 

@@ -5,8 +5,10 @@ import json
 import re
 import shutil
 import signal
+import tarfile
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -107,6 +109,27 @@ def test_cascade(follow):
 def test_notebooks(follow):
     [rows] = follow("docs/how-to/notebooks.md").outputs
     assert len(column(rows, "generated_text")) == 6 and "in one sentence" in Path("job.yaml").read_text()
+
+
+def test_evaluate(follow):
+    [rows] = follow("docs/how-to/evaluate.md").outputs
+    assert len(column(rows, "short")) == 5 and "Paired test" in Path("trial/_report.html").read_text()
+
+
+@pytest.mark.ray
+@pytest.mark.long
+def test_ray_data(follow, local_ray):
+    follow("docs/how-to/ray-data.md")
+    assert len(column(pq.read_table("answers").to_pylist(), "caption")) == 6
+
+
+def test_recaption(follow):
+    reader = follow("docs/how-to/recaption.md")
+    [rows], [skipped] = reader.outputs, reader.queries
+    asked = [row["key"] for row in rows if row["recaption"] is not None]
+    assert (asked, len(skipped)) == (["astronaut", "cat", "coffee", "rocket"], 8)
+    with tarfile.open("clean/mmpipe-000000.tar") as tar:
+        assert [name for name in tar.getnames() if "recaption" in name] == [f"{key}.recaption.txt" for key in asked]
 
 
 def test_choose_a_model(follow):

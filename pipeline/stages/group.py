@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.io import storage, tables
+from pipeline.io.schemas import REQUESTS
 from pipeline.media.sniff import KINDS
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
@@ -54,7 +55,8 @@ class Grouper:
 
     def read(self, source: tuple[int, str]) -> pa.Table:
         shard, requests_id = source
-        requests = tables.read_table(self.state.index_file(requests_id)).drop_columns(["question", "error"])
+        needed = [name for name in REQUESTS.names if name not in ("question", "error", "transform")]
+        requests = tables.read_table(self.state.index_file(requests_id), needed)
         wanted = np.repeat(self.slots, len(requests) // len(self.slots))
         wanted &= pc.and_(pc.is_valid(requests["key"]), pc.is_valid(requests["place"])).to_numpy()
         requests = tables.first_of_each(requests.filter(wanted), "key")

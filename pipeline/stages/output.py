@@ -101,7 +101,7 @@ class OutputFormat:
 
     def join(self, state: StateFolder, indexed: Indexed, answers: pa.Table) -> Joined:
         rows = tables.read_table(state.index_file(indexed.scan_id))
-        requests = tables.read_table(state.index_file(indexed.asked_id), ["task", "key", "place", "error"])
+        requests = tables.read_table(state.index_file(indexed.asked_id), ["task", "key", "place", "error", "transform"])
         found, tasks = outcomes_of(requests, answers), self.settings["tasks"]
         count = sum(map(slots, tasks.values()))
 

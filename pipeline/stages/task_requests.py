@@ -17,8 +17,9 @@ from pipeline.io.schemas import REQUESTS
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import SLOT, MediaInfo, MediaKind, Message, Sampling
+from pipeline.tasks.coordinates import transform_of
 from pipeline.tasks.earlier import EarlierAnswers, NotYetKnown, SkipRow
-from pipeline.tasks.prompts import text_of
+from pipeline.tasks.prompts import MEDIA_INFO, text_of
 from pipeline.tasks.task import Task
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "repetition_penalty")
@@ -61,7 +62,8 @@ class TaskRequests:
         )
 
     def _requests(self, rows: pa.Table, sample: int, earlier: Iterable[EarlierAnswers]) -> Iterator[dict[str, Any]]:
-        records = rows.select(["row_id", "media", "messages", "sampling", "error"]).to_pylist()
+        measures = [MEDIA_INFO] if self._task.config.coordinates and MEDIA_INFO in rows.column_names else []
+        records = rows.select(["row_id", "media", "messages", "sampling", "error", *measures]).to_pylist()
         for row, columns in zip(records, self._prompter.columns_of(rows, earlier), strict=True):
             try:
                 yield {"task": self._task.name} | ({} if row["error"] else self._request(row, columns, sample))
@@ -80,6 +82,9 @@ class TaskRequests:
         media_set = hash_bytes("".join(item["key"] for item in media).encode())
         key = hash_bytes(f"{request['question']}{media_set}".encode())
         request.update(key=key, media_set=media_set if media else key, media=media if self._examples else None)
+        if coordinates := self._task.config.coordinates:
+            corner, request["transform"] = transform_of(coordinates, self._task.family, row)
+            request["question"] = hash_values(request["question"], corner)  # a near copy must count in the same units
         return request
 
     def _media_alone(self, columns: Mapping[str, Any], media: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A row's attempts at one task: the first, then those of `retry`, or the large model's in a cascade.
 
-A table of outcomes has a row for each request, with the columns of a stored answer and two more:
+A table of outcomes has a row for each request, with the columns of a stored answer, its `transform` and two more:
 `asked` says that the request has a key, and `settled` that it has its answer or error, or is skipped.
 """
 
@@ -31,6 +31,8 @@ def outcomes_of(requests: pa.Table, answers: pa.Table) -> pa.Table:
     found = tables.with_column(found, "error", error)
     found = tables.with_column(found, "finish_reason", pc.if_else(skipped, SKIPPED, found["finish_reason"]))
     settled = pc.or_(skipped, pc.or_(pc.is_valid(error), pc.is_valid(found["key"])))
+    if "transform" in requests.column_names:  # format 1 has none
+        found = tables.with_column(found, "transform", requests["transform"])
     return found.append_column("asked", asked).append_column("settled", settled)
 
 

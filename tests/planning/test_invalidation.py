@@ -58,6 +58,7 @@ OTHER = {
 # These need another model, an adapter or another task.
 UNTRIED = {f"model.{name}" for name in ("name", "revision", "lora", "min_pixels", "max_pixels", "chat_template_kwargs")}
 UNTRIED |= {f"tasks.a.{name}" for name in ("thinking", "embedding", "lora", "model", "max_pixels", "cascade")}
+UNTRIED |= {"tasks.a.coordinates"}  # and this a schema
 
 
 def sections(job):

@@ -83,7 +83,7 @@ def on_this_node() -> dict[str, Any]:
 def wait_for_worker(seconds: float) -> None:
     """A cluster at zero shows nothing of its workers until a task asks for one. Other jobs may hold every CPU too."""
     if ray.available_resources().get("CPU", 0) < 1:
-        _log.info("Waiting for a free CPU, for up to %g s.", seconds)
+        _log.warning("Waiting for a free CPU, for up to %g s.", seconds)
         try:
             ray.get(ray.remote(num_cpus=1)(lambda: None).remote(), timeout=seconds)
         except GetTimeoutError:
@@ -107,7 +107,7 @@ def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
         elif looked - content > seconds:
             raise MmpipeError(f"No node {missing[0]} joined within run.gpu_wait_seconds ({seconds:g} s).")
         elif looked - content < 2 * LOOK_SECONDS:
-            _log.info("Waiting for a node %s, for up to %g s.", missing[0], seconds)
+            _log.warning("Waiting for a node %s, for up to %g s.", missing[0], seconds)
 
     return watch
 

@@ -38,6 +38,8 @@ class MediaConfig:
     """The most seconds that one audio clip may last."""
     measure: bool = setting(False, "index")
     """Add the column `media_info`, with each picture's size, format, bytes, sharpness, blankness and orientation."""
+    reduce_jpegs: bool = setting(False, "index", "answers")
+    """Decode JPEGs of two megapixels or more at a reduced scale, which is faster and gives slightly other pixels."""
     dpi: int = setting(200, "index", "answers", ge=1, le=2400)
     """The resolution that gives a PDF's page its size in pixels, before the model's limits apply."""
     video: VideoConfig | None = setting(None, "index", "answers")  # noqa: RUF009

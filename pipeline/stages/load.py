@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.errors import RowError, ShardError
 from pipeline.io import tables
-from pipeline.media import decode
+from pipeline.media import decode, decode_for_size
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import EXAMPLE, MediaInfo, Prepared, Request, Shard
@@ -121,10 +121,13 @@ class MediaReader:
 
 
 def _size_to_draw(family: Family, info: MediaInfo) -> tuple[int, int]:
-    """The size that the model gets, provided that its stock processor would lay such a picture out alike."""
-    width, height = family.input_size(info)
-    is_alike = family.layout(replace(info, width=width, height=height)) == family.layout(info)
-    return (width, height) if is_alike else (info.width, info.height)
+    size = family.input_size(info)
+    return size if _is_laid_out_alike(family, info, *size) else (info.width, info.height)
+
+
+def _is_laid_out_alike(family: Family, info: MediaInfo, width: int, height: int) -> bool:
+    """A stock processor sees only the pixels, and must make as many tokens of them as were planned."""
+    return family.layout(replace(info, width=width, height=height)) == family.layout(info)
 
 
 def _mark_shared(resolved: ResolvedJob, items: Sequence[Item]) -> None:
@@ -157,7 +160,15 @@ class Preparer:
         return _timed(parcel, "prepare", started)
 
     def _decode(self, data: File, info: MediaInfo) -> np.ndarray:
-        return decode(data, info.kind, self.resolved.job.media) if isinstance(data, bytes) else data
+        config = self.resolved.job.media
+        if not isinstance(data, bytes):
+            return data
+        if config.reduce_jpegs and info.kind == "image":
+            family = self.resolved.family
+            media = decode_for_size(data, info, config, family.input_size(info))
+            if self.for_tower or _is_laid_out_alike(family, info, *media.shape[1::-1]):
+                return media
+        return decode(data, info.kind, config)
 
     def _prepare(self, data: File, info: MediaInfo) -> Prepared:
         return self.resolved.family.prepare(self._decode(data, info), info)

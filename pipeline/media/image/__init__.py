@@ -19,6 +19,7 @@ SIGNATURE = re.compile(
     re.DOTALL,
 )
 IS_PICTURE, RATE = True, 0
+_REDUCED_FROM = 2_000_000  # pixels
 
 
 def decode(data: bytes, config: MediaConfig) -> np.ndarray:
@@ -27,7 +28,23 @@ def decode(data: bytes, config: MediaConfig) -> np.ndarray:
     return np.asarray(pixels.decode(data, config))
 
 
+def decode_reduced(data: bytes, config: MediaConfig, least: tuple[int, int]) -> np.ndarray:
+    from pipeline.media.image import pixels
+
+    return np.asarray(pixels.decode(data, config, least))
+
+
+def is_reducible(data: bytes, info: MediaInfo, config: MediaConfig) -> bool:
+    return config.reduce_jpegs and data.startswith(b"\xff\xd8") and info.width * info.height >= _REDUCED_FROM
+
+
 def identify(data: bytes, config: MediaConfig, by: str, digest: str, perceptual: bool) -> MediaInfo:
+    """A JPEG that is reduced gives the model other pixels than one that is not, so it has another key."""
+    info = _identify(data, config, by, digest, perceptual)
+    return replace(info, key=hash_values("reduced", info.key)) if is_reducible(data, info, config) else info
+
+
+def _identify(data: bytes, config: MediaConfig, by: str, digest: str, perceptual: bool) -> MediaInfo:
     """By "bytes", only the header is read, unless the perceptual hash or the scores are wanted."""
     from pipeline.media.image import pixels
 

@@ -29,6 +29,23 @@ def decode_plain(image: Image.Image, data: bytes) -> np.ndarray | None:
     return room if pixels.shape == room.shape else None
 
 
+def decode_reduced(image: Image.Image, data: bytes, least: tuple[int, int]) -> Image.Image | np.ndarray | None:
+    """In sRGB, at a half, a quarter or an eighth of its sides, which stay as long as `least`. None if that cannot be."""
+    scale = next((by for by in (8, 4, 2) if image.width >= by * least[0] and image.height >= by * least[1]), None)
+    if scale is None or image.format not in FORMATS or image.mode != "RGB":
+        return None
+    width, height = (-(-side // scale) for side in image.size)
+    room = np.empty((height, width, 3), np.uint8)
+    try:
+        pixels = simplejpeg.decode_jpeg(
+            data, "RGB", fastdct=False, fastupsample=False, min_height=height, min_width=width, buffer=room, strict=True
+        )
+    except ValueError:
+        return None
+    transform = profile_transform(image.info.get("icc_profile"), "RGB")
+    return transform.apply(Image.fromarray(pixels)) if transform else pixels
+
+
 def ends_early(image: Image.Image, data: bytes) -> bool:
     """libjpeg makes up the rest of a cut JPEG that was padded with zeros, or closed with an end marker."""
     if data.endswith(bytes(32)) and data.rfind(_END) < data.rfind(_SCAN):

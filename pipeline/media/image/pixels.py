@@ -38,8 +38,13 @@ warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg|Png)ImagePlugin")  # 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def decode(data: bytes, config: MediaConfig) -> Picture:
+def decode(data: bytes, config: MediaConfig, least: tuple[int, int] | None = None) -> Picture:
+    """Given the `least` width and height that will do, a JPEG may come smaller than it is."""
+
     def normalise(image: Image.Image, orientation: int) -> Picture:
+        stored = least and (least[::-1] if orientation >= 5 else least)
+        if stored and (reduced := jpeg.decode_reduced(image, data, stored)) is not None:
+            return as_image(reduced).transpose(_TURNS[orientation]) if orientation in _TURNS else reduced
         if orientation == 1 and (pixels := jpeg.decode_plain(image, data)) is not None:
             return pixels
         if image.format in jpeg.FORMATS and jpeg.ends_early(image, data):

@@ -9,7 +9,7 @@ from pipeline.io import storage
 from pipeline.io.keys import hash_values
 from pipeline.media.containers import DOCUMENT, VIDEO
 from pipeline.report.export import Selection, check_target, writing
-from pipeline.report.rows import choose_task, reading_job, require_one_answer, was_skipped
+from pipeline.report.rows import choose_task, input_names, reading_job, require_one_answer, was_skipped
 from pipeline.sources.cuts import Cutter
 from pipeline.sources.filenames import is_media
 from pipeline.tasks.columns import as_text
@@ -23,17 +23,24 @@ def export_markdown(uri: str, folder: str, task: str | None = None, where: str |
     task = choose_task(snapshot, task)
     require_one_answer(snapshot, task, "exported")
     check_target(snapshot, target, is_folder=True)
-    columns = ["source", "source_row", task, f"{task}_info"]
-    job = reading_job(snapshot)
-    if DOCUMENT in Cutter.of(job.input, job.media).splits:
-        columns += ["page", "pages"]
     names: set[str] = set()
-    rows = (row for settled in selection.parts(task) for row in selection.records(settled, columns))
-    for (source, source_row), pages in groupby(rows, itemgetter("source", "source_row")):
+    for (source, source_row), pages in groupby(_rows(selection, task), itemgetter("source", "source_row")):
         name = _name(source, source_row, names)
         with writing(storage.join(target, name)) as file:
-            file.write("\n\n".join(_paragraphs(list(pages), task)).encode() + b"\n")
+            file.write("\n\n".join(_paragraphs(list(pages))).encode() + b"\n")
     return selection.counts(target) | {"files": len(names)}
+
+
+def _rows(selection: Selection, task: str) -> Iterator[Row]:
+    """Under fixed names, since a task may be called `page`."""
+    job = reading_job(selection.snapshot)
+    paged = DOCUMENT in Cutter.of(job.input, job.media).splits
+    columns = {"source": "source", "source_row": "source_row", "answer": task, "info": f"{task}_info"}
+    for settled in selection.parts(task):
+        inputs = input_names(selection.snapshot, settled)
+        columns |= {own: name for name, own in inputs.items() if paged and own in ("page", "pages")}
+        for row in selection.records(settled, list(columns.values())):
+            yield {own: row[name] for own, name in columns.items()}
 
 
 def _name(source: str, source_row: int, taken: set[str]) -> str:
@@ -46,11 +53,11 @@ def _name(source: str, source_row: int, taken: set[str]) -> str:
     return f"{stem}.md"
 
 
-def _paragraphs(rows: list[Row], task: str) -> Iterator[str]:
+def _paragraphs(rows: list[Row]) -> Iterator[str]:
     """A comment stands before each page, and says why any text is short or missing."""
     last = 0
     for row in rows:
-        page, info = row.get("page"), row[f"{task}_info"]
+        page, info = row.get("page"), row["info"]
         notes = []
         if page:
             yield from _gap(last + 1, page - 1)
@@ -61,7 +68,7 @@ def _paragraphs(rows: list[Row], task: str) -> Iterator[str]:
             notes.append("skipped" if was_skipped(info) else "cut short")
         if notes:
             yield f"<!-- {': '.join(notes)} -->"
-        if text := as_text(row[task]):
+        if text := as_text(row["answer"]):
             yield text
     if last:
         yield from _gap(last + 1, rows[-1]["pages"])

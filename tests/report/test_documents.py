@@ -51,7 +51,7 @@ def test_pages_are_joined_across_shards_and_none_is_missing_in_silence(job, tmp_
     (tmp_path / "in/2024/a.pdf").write_bytes(document("cover", "# One", "refuse", "need 99", "x", "x", "End", "x"))
     (tmp_path / "in/b.pdf").write_bytes(document("Alone"))
     (tmp_path / "in/locked.pdf").write_bytes(parted.pdf([""], encrypted=True))
-    summary, rows = run_locally(job)
+    summary, rows = run_locally(job | {"tasks": {"page": READ}})
     counts = export_markdown(summary.output, str(tmp_path / "text"), where="page_text != 'x'")
     assert summary.shards > 3 and written(tmp_path / "text") == {
         "2024/a.pdf.md": [

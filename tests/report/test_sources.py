@@ -10,6 +10,8 @@ import pytest
 
 from pipeline.io import storage
 from pipeline.report import export_batch, write_report
+from pipeline.report.markdown import export_markdown
+from pipeline.report.training import export_webdataset
 from tests.support.jobs import picture
 
 
@@ -57,3 +59,9 @@ def test_an_output_in_a_bucket(tmp_path, begin, store):
     assert storage.read_bytes(f"{uri}/_report.html").count(b"From afar.") == 2
     lines = storage.read_bytes(export_batch(uri, f"{uri}.jsonl")["file"]).splitlines()
     assert [json.loads(line)["custom_id"] for line in lines] == ["a", "b"]
+    storage.write_bytes(f"{uri}-tars/mmpipe-000009.tar", b"an earlier export")
+    assert export_webdataset(uri, f"{uri}-tars", "custom_id == 'b'")["files"] == 1
+    [name] = storage.list_names(f"{uri}-tars")
+    assert b"From afar." in storage.read_bytes(f"{uri}-tars/{name}")
+    export_markdown(uri, f"{uri}-text")
+    assert storage.read_bytes(f"{uri}-text/a.jsonl/0.md") == b"From afar.\n"

@@ -45,6 +45,7 @@ REQUESTS = pa.schema(
         ("prompt_tokens", pa.int32()),  # with media laid out
         ("max_tokens", pa.int32()),
         ("error", ERROR),
+        ("transform", pa.list_(pa.float64())),  # with `coordinates`: from the answer's units to this row's pixels
     ]
 )
 

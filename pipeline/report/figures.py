@@ -47,6 +47,8 @@ def gather_figures(snapshot: Snapshot) -> Figures:
     examples: dict[str, list[dict[str, Any]]] = {}
     readable = [task.name for task in tasks if task.generates]
     columns = [*FAILURE_COLUMNS, *readable, *(f"{name}_info" for name in snapshot.tasks)]
+    if any(task.get("coordinates", {}).get("frame") == "stored" for task in snapshot.tasks.values()):
+        columns.append("media_info")
     for settled in snapshot.settled(snapshot.shards, columns):
         _add_examples(examples, status.count(settled.rows))
         sampler.add(settled)

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from pipeline.io.keys import hash_values
 from pipeline.io.schemas import USER_PREFIX
 from pipeline.report.rows import has_answer
+from pipeline.report.shapes import Drawn, shapes_of
 from pipeline.report.status import IndexedShard, Settled, Snapshot
 from pipeline.report.thumbnails import RowMedia
 from pipeline.state.manifest import decode_schema
@@ -42,6 +43,7 @@ class SampleRow:
     media: RowMedia
     answers: list[ShownAnswer]
     inputs: dict[str, str]  # the row's own prompt and columns
+    shapes: list[Drawn]  # on its one picture
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class Sampler:
         answers = [
             _answer(task, as_text(row.get(task, "(vectors)")), row[f"{task}_info"]) for task in self._snapshot.tasks
         ]
-        return SampleRow(row["row_id"], RowMedia.of(origin, scanned), answers, inputs)
+        media = RowMedia.of(origin, scanned)
+        return SampleRow(row["row_id"], media, answers, inputs, shapes_of(self._snapshot.tasks, row, media.infos))
 
 
 def _index_columns(shard: IndexedShard) -> list[str]:

@@ -87,9 +87,11 @@ def test_label(follow):
 
 def test_extract(follow):
     reader = follow("docs/how-to/extract.md")
-    [rows], [fields] = reader.outputs, reader.queries
+    [rows, located], [fields, doubtful] = reader.outputs, reader.queries
     written = [tuple(json.loads(info["text"]).values()) for info in column(rows, "scene_info")]
     assert [found[1:] for found in sorted(fields)] == written
+    assert [sure for *_, sure in doubtful] == sorted(row["scene_info"]["confidence"]["people"] for row in rows)[:3]
+    assert Path("found/_report.html").read_text().count('<path class="box"') == len(column(located, "main"))
 
 
 def test_classify_then_extract(follow):

@@ -1,9 +1,15 @@
 """The page as Chromium shows it, opened from a file as a user opens it."""
 
+import io
+import json
 import os
 import shutil
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
@@ -12,6 +18,7 @@ from pipeline.report import write_report
 from pipeline.state.lease import Lease
 from tests.report.cases import TASKS, reply, write_input
 from tests.support.jobs import write_shard
+from tests.tasks.test_coordinates import BOX, MARK, POINT, marked, saying
 
 pytestmark = pytest.mark.browser
 
@@ -137,3 +144,25 @@ def test_long_text_fits_a_phone(tmp_path, begin, browser, show):
         assert browser.execute_script("return document.documentElement.scrollWidth") <= 390
     finally:
         browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_boxes_and_points_lie_on_what_they_mark(tmp_path, begin, browser, show):
+    pq.write_table(pa.table({"image": [marked(6)]}), tmp_path / "in/a.parquet")
+    answers = {"<u>box": [125, 150, 375, 350], "point": [0.75, 0.5]}
+    tasks = {
+        "<u>box": saying(0, BOX, boxes=".", units="0-1000", order="yx", frame="stored"),
+        "point": saying(1, POINT, points=".", units="0-1"),
+    }
+    job = begin(tasks=tasks, media={"measure": True}).index()
+    show(job.answer(lambda task, _: {"text": json.dumps(answers[task])}).finish())
+    [picture] = find(browser, "article svg")
+    shown = np.asarray(Image.open(io.BytesIO(picture.screenshot_as_png)).convert("RGB").resize((200, 80))).astype(int)
+
+    def extent(colour):
+        rows, columns = np.nonzero(np.abs(shown - colour).max(-1)[2:-2, 2:-2] < 90)
+        return [columns.min() + 2, rows.min() + 2, columns.max() + 3, rows.max() + 3]
+
+    assert extent((255, 255, 255)) == pytest.approx(MARK, abs=3)
+    assert extent((255, 31, 143)) == pytest.approx(MARK, abs=3)
+    assert extent((0, 229, 255)) == pytest.approx([146, 36, 154, 44], abs=2)
+    assert find(browser, "svg title")[0].get_property("textContent") == "<u>box: [10.0, 130.0, 30.0, 170.0]"

@@ -47,8 +47,6 @@ def render(job: Job, options: Options, plain_cronjob: bool = False) -> list[Obje
 def ray_job(job: Job, options: Options) -> Object:
     if job.output is None:
         raise ConfigError("The job names no output: pass --output or set output.uri.")
-    if job.model is None and not job.only_dedupes:
-        raise ConfigError("The job names no model: pass --model or set model.name.")
     job = pinned(job)
     spec = {
         "entrypoint": entrypoint(job),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.config.job import Job
 from pipeline.planning.placement import Cluster, place
+from pipeline.planning.resolved import jobs_by_model
 
 _CACHE_GIB = 20  # for each GPU of an engine, since a model's size cannot be known without fetching it
 
@@ -42,15 +43,17 @@ def gpu_groups(job: Job, node_gpus: int) -> list[GpuGroup]:
     else:
         groups = [engines, encoder_group]
     # Refuses now what the run would refuse on this cluster.
-    place(job, Cluster(1, sum(group.pods * group.gpus for group in groups), size, True, "gpu"), has_tower=True)
+    cluster = Cluster(1, sum(group.pods * group.gpus for group in groups), size, True, "gpu")
+    for part in jobs_by_model(job):
+        place(part, cluster, has_tower=True)
     return groups
 
 
 def cache_gib(job: Job) -> int:
     """Every pod of an engine downloads the whole of each model that the job uses."""
-    tasks = job.tasks.values()
-    models = [task.model or job.model for task in tasks] + [task.cascade.model for task in tasks if task.cascade]
-    return _CACHE_GIB * job.engine.gpus * len({(model.name, model.revision) for model in models if model})
+    tasks = () if job.only_dedupes else job.tasks
+    checkpoints = {(model.name, model.revision) for name in tasks for model in job.models_of(name)}
+    return _CACHE_GIB * job.engine.gpus * len(checkpoints)
 
 
 def _most(replicas: int | tuple[int, int] | None) -> int:

@@ -167,6 +167,15 @@ def test_a_tasks_own_models_reach_the_run_and_get_disk():
         render(load_job(JOB | {"tasks": tasks}), Options("a", IMAGE))
 
 
+def test_a_job_needs_no_model_of_its_own_if_every_task_has_one():
+    tasks = {name: {"prompt": "What?", "model": {"name": f"a/{name}"}} for name in ("first", "second")}
+    job = JOB | {"model": None, "tasks": tasks}
+    [manifest] = render(load_job(job), Options("a", IMAGE))
+    assert disks_of(manifest["spec"])["gpu"] == "40Gi"
+    with pytest.raises(ConfigError, match="names no model"):
+        render(load_job(job | {"tasks": tasks | {"third": {"prompt": "Why?"}}}), Options("a", IMAGE))
+
+
 def disks_of(spec):
     resources = {name: container_of(group)["resources"] for name, group in groups_of(spec).items()}
     assert not any("ephemeral-storage" in amounts["limits"] for amounts in resources.values())

@@ -1,0 +1,25 @@
+"""A kill at any storage call loses nothing that was stored. `pytest -s` shows the work that was redone."""
+
+import pytest
+
+from tests.support.crashes import Crashes
+
+
+@pytest.fixture
+def crashes(tmp_path, cheap_model, monkeypatch):
+    return Crashes(tmp_path, cheap_model, monkeypatch)
+
+
+@pytest.mark.slow
+def test_a_sample_of_crash_points(crashes):
+    crashes.history(seed=1, most=16)
+    assert crashes.counts["crash points"] >= 16
+
+
+@pytest.mark.long
+@pytest.mark.timeout(7200)
+def test_every_crash_point(crashes):
+    for seed in range(5):  # each form of input, each way to find copies, and a cascade
+        crashes.history(seed)
+        print(f"After seed {seed}: {crashes}", flush=True)
+    assert crashes.counts["crash points"] >= 1000

@@ -32,6 +32,9 @@ class TaskFigures:
         self.failed = 0
         self.skipped = 0
         self.cut_short = 0
+        self.retried = 0
+        self.escalated = 0 if settings.get("cascade") else None
+        self._retries = bool(settings.get("retry"))
         self._lengths: Counter[int] = Counter()  # answers by their tokens
         # None once free text has shown too many different answers to be labels.
         self._labels: Counter[str] | None = None if labels is None else Counter(dict.fromkeys(labels, 0))
@@ -46,6 +49,10 @@ class TaskFigures:
         self.failed += failed
         self.skipped += len(rows) - len(lengths) - failed
         self.cut_short += _tally(reasons).get("length", 0)
+        if self._retries:
+            self.retried += _tally(pc.greater(pc.struct_field(infos, "attempts"), 1)).get(True, 0)
+        if self.escalated is not None:
+            self.escalated += _tally(pc.struct_field(infos, "escalated").filter(good)).get(True, 0)
         self._lengths.update(_tally(lengths))
         if self._labels is not None:
             self._labels.update(_tally(rows[self.name].filter(good)))

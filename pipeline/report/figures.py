@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pipeline.io import storage
 from pipeline.report.distributions import Bar, TaskFigures
 from pipeline.report.duplicates import Duplicates, find_duplicates
+from pipeline.report.rows import count_skipped
 from pipeline.report.sample import Sampler, SampleRow
 from pipeline.report.status import FAILURE_COLUMNS, Snapshot, Status
 from pipeline.report.thumbnails import Thumbnails, make_thumbnails
@@ -22,6 +23,7 @@ _EXAMPLES = 3
 @dataclass(frozen=True)
 class Figures:
     status: Status
+    rows_skipped: int  # by every task; the status counts them as answered
     error_examples: dict[str, list[dict[str, Any]]]  # rows by code
     shards_failed: dict[str, str]  # name to reason
     last_run: dict[str, Any] | None  # the summary of the last run that ended
@@ -43,7 +45,7 @@ class Figures:
 def gather_figures(snapshot: Snapshot) -> Figures:
     status = snapshot.status()
     tasks = [TaskFigures(name, settings) for name, settings in snapshot.tasks.items()]
-    sampler = Sampler(snapshot)
+    sampler, skipped = Sampler(snapshot), 0
     examples: dict[str, list[dict[str, Any]]] = {}
     readable = [task.name for task in tasks if task.generates]
     columns = [*FAILURE_COLUMNS, *readable, *(f"{name}_info" for name in snapshot.tasks)]
@@ -51,6 +53,7 @@ def gather_figures(snapshot: Snapshot) -> Figures:
         columns.append("media_info")
     for settled in snapshot.settled(snapshot.shards, columns):
         _add_examples(examples, status.count(settled.rows))
+        skipped += count_skipped(settled.rows, list(snapshot.tasks))
         sampler.add(settled)
         for task in tasks:
             task.add(settled.rows)
@@ -67,7 +70,7 @@ def gather_figures(snapshot: Snapshot) -> Figures:
     failed = {name: why for name, why in (last_run or {}).get("shards_failed", {}).items() if name in unindexed}
     failed |= {shard.shard.name: shard.indexed.damage for shard in snapshot.shards if shard.indexed.damage}
     return Figures(
-        status, examples, failed, last_run, tasks, duplicates, sample, sampler.shards_with_answers, thumbnails
+        status, skipped, examples, failed, last_run, tasks, duplicates, sample, sampler.shards_with_answers, thumbnails
     )
 
 

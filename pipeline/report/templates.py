@@ -10,12 +10,16 @@ from pipeline.media.sniff import KINDS
 def load_template(name: str) -> Template:
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.globals.update(kinds=KINDS)
-    jinja.filters.update(number="{:,}".format, clip=_clip, share=_share, duration=_duration)
+    jinja.filters.update(number="{:,}".format, amount=_amount, clip=_clip, share=_share, duration=_duration)
     return jinja.from_string(read_asset(name))
 
 
 def read_asset(name: str) -> str:
     return resources.files("pipeline.report").joinpath(name).read_text("utf-8")
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
 def _clip(text: str, length: int = 300) -> str:

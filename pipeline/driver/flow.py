@@ -98,7 +98,8 @@ def _load_manifest(state: StateFolder) -> Manifest:
 def _make_planner(job: Job, state: StateFolder, stored: Manifest, progress: Progress) -> Planner:
     """Writes nothing until the job is known to fit the output."""
     skipped: Counter[str] = Counter()
-    shards = discover(job.input, [entry.shard for entry in stored.entries.values()], job.own_folders, skipped)
+    previous = [entry.shard for entry in stored.entries.values()]
+    shards = discover(job.input, previous, job.own_folders, skipped, job.media)
     planner = Planner(ResolvedJob.resolve(spelled_as_stored(job, stored)), state, stored, shards, skipped, progress)
     state.create()
     if (earlier := StateFolder(state.output, stored.answers).answers) != state.answers:

@@ -27,13 +27,13 @@ SHARD_ROWS = 25_000
 SIDE = 32
 
 
-def write_input(folder: Path, rows: int, hot: bool, shard_rows: int = SHARD_ROWS) -> None:
+def write_input(folder: Path, rows: int, hot: bool, shard_rows: int = SHARD_ROWS, first: int = 0) -> None:
     file = io.BytesIO()
     Image.new("RGB", (SIDE, SIDE)).save(file, "BMP")
     head = file.getvalue()[:-8]
-    folder.mkdir()
-    for start in range(0, rows, shard_rows):
-        ids = range(start, min(rows, start + shard_rows))
+    folder.mkdir(exist_ok=True)
+    for start in range(first, first + rows, shard_rows):
+        ids = range(start, min(first + rows, start + shard_rows))
         images = [head + (0 if hot and row % 2 else row + 1).to_bytes(8) for row in ids]
         pq.write_table(pa.table({"id": ids, "image": images}), folder / f"{start:09}.parquet", row_group_size=2500)
 

@@ -17,6 +17,10 @@ class RunConfig:
     """Fail the run if more than this share of its new rows fail, and stop it early once 100 results show that."""
     max_requests: int | None = setting(None, "nothing", ge=1)
     """Stop once this run has answered so many requests, and leave the rest to the next run."""
+    max_gpu_hours: float | None = setting(None, "nothing", gt=0)
+    """Stop once this run has held GPUs for so many hours in all, and leave the rest to the next run."""
+    gpu_hour_price: float | None = setting(None, "nothing", ge=0)
+    """What one GPU costs for an hour, in any currency, so that the summary and the report can give the run's cost."""
     wave_shards: int | None = setting(None, "nothing", ge=1)
     """How many shards (parts of the input) the first round of work takes, by default one a CPU and at least 16."""
     partition_rows: int = setting(250_000, "nothing", ge=1)

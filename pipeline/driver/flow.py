@@ -79,8 +79,8 @@ def _take_output(job: Job, state: StateFolder, progress: Progress, stack: ExitSt
     stored = _load_manifest(state)
     planner = _make_planner(job, state, stored, progress)
     claim = stack.enter_context(Lease(state, job.run.lease_seconds, lambda: str(progress.current or "starting")))
-    if (latest := Manifest.load(state)) != stored:
-        planner = _make_planner(job, state, latest, progress)
+    if not stored.files.are_current(state):
+        planner = _make_planner(job, state, Manifest.load(state), progress)
     return planner, claim
 
 

@@ -23,7 +23,7 @@ _ONCE = "These failures are now known, so the next run goes on and leaves them a
 class NewRows:
     def __init__(self, planner: Planner, recorder: Recorder) -> None:
         self._state, self._progress = planner.state, planner.progress
-        self._summary, self._named = recorder.summary, recorder.record.failed_row_ids
+        self._recorder, self._summary, self._named = recorder, recorder.summary, recorder.record.failed_row_ids
         self._limit = planner.resolved.job.run.max_error_rate
         self._uri = planner.state.path("reported.json")
         self._reported: dict[str, int] = {}  # by shard, the failures that stopped a run before they were published
@@ -49,8 +49,11 @@ class NewRows:
         self._save()
         raise MmpipeError(f"{alarm} {_ONCE}")
 
-    def add(self, shard: str, news: News) -> None:
+    def add(self, entry: Entry, news: News) -> None:
         """Count a file that has been published."""
+        assert entry.indexed
+        shard = entry.shard.name
+        self._recorder.requests_new += entry.indexed.requests * news.rows // entry.indexed.rows
         known = min(news.failed, self._reported.get(shard, 0))
         self._count(News(news.rows - known, news.failed - known, news.failures if news.failed > known else []))
         if self._reported.pop(shard, None):

@@ -1,9 +1,12 @@
 """Index and group, on CPUs: find which shards need work, and which requests need a GPU."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
+import pyarrow as pa
+
+from pipeline.driver.agenda import Agenda, kind_of
 from pipeline.driver.missing_columns import MissingColumns
 from pipeline.driver.progress import Progress, Stage
 from pipeline.driver.removals import Removals
@@ -50,27 +53,32 @@ class Planner:
                 "choose an empty folder."
             )
         self.files = output.inspect_files(state.output, sizes, stored.entries.values())
-        self.manifest = Manifest(stored_settings(resolved), state.shared, stored_source(resolved.job))
+        self.manifest = Manifest(stored_settings(resolved), state.shared, stored_source(resolved.job), {}, stored.files)
         self._stored = stored
         self._tables = {name.removesuffix(SUFFIX) for name in storage.list_names(state.path("index"))}
         for shard in shards:
-            file = self.files.get(output.part_name(shard.name))
-            published = file.published if file else None
-            self.manifest.entries[shard.name] = Entry(shard, self._stored_index(shard), published)
+            file, was = self.files.get(output.part_name(shard.name)), stored.entries.get(shard.name)
+            self.manifest.entries[shard.name] = Entry(
+                was.shard if was and was.shard == shard else shard,  # which saving then compares at a glance
+                self._if_usable(was.indexed, shard) if was and was.indexed else None,
+                file.published if file else None,
+            )
         job = resolved.job
+        spans_shards = job.marks_copies or job.input.limit is not None
+        self.agenda = Agenda(self.manifest, lambda entry: not spans_shards and self._is_at_rest(entry))
+        self._kinds: set[Hashable] = set()  # of the shards, when they were last compared with one another
         max_removed = job.output.max_removed if job.output and not job.run.update else None
-        self.removals = Removals(stored, self.files, self.manifest, self.unreadable, max_removed)
+        self.removals = Removals(stored, self.files, self.manifest, self.agenda, self.unreadable, max_removed)
         if self.files and not job.run.update:
             refuse_changes(stored, self.manifest)
         self.removals.refuse_accidents()
         self._missing_columns = MissingColumns(job)
         self._said: set[str] = set()
 
-    def _stored_index(self, shard: Shard) -> Indexed | None:
-        indexed = self._stored.entries.get(shard.name, Entry(shard)).indexed
-        current = indexed and indexed.requests_id == self.resolved.requests_id(self.resolved.scan_id(shard))
-        usable = indexed and current and self._tables.issuperset(indexed.table_ids)
-        return indexed if indexed and usable and not is_misworded(indexed, self.resolved) else None
+    def _if_usable(self, indexed: Indexed, shard: Shard) -> Indexed | None:
+        current = indexed.requests_id == self.resolved.requests_id(self.resolved.scan_id(shard))
+        usable = current and self._tables.issuperset(indexed.table_ids)
+        return indexed if usable and not is_misworded(indexed, self.resolved) else None
 
     def review(self) -> None:
         """Look for what has gone stale while its shard stayed the same. No other run may be writing."""
@@ -79,7 +87,7 @@ class Planner:
                 self.progress.say(f"{name} has been changed or damaged, so it is written again.")
         if self.resolved.job.run.watch_media:
             self._forget_replaced_media()
-        if all(entry.indexed for entry in self.manifest.entries.values()):
+        if all(entry.indexed for entry in self.agenda.entries):
             self._compare_shards()
 
     def _forget_replaced_media(self) -> None:
@@ -98,12 +106,20 @@ class Planner:
                 self.progress.say(f"{storage.redact(uri)} has changed, so {entry.shard.name} is read again.")
                 storage.remove([self.state.index_file(old.scan_id)])
                 entry.indexed = None
+        self.agenda.add(entry.shard.name for entry, _ in watched if not entry.indexed)
 
     @property
     def entries(self) -> list[Entry]:
-        """The shards that are indexed and readable."""
-        entries = self.manifest.entries.items()
-        return [entry for name, entry in entries if entry.indexed and name not in self.unreadable]
+        return self.readable(self.manifest.entries.values())
+
+    def readable(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Those that are indexed, and have not failed."""
+        return [entry for entry in entries if entry.indexed and entry.shard.name not in self.unreadable]
+
+    @property
+    def columns(self) -> pa.Schema:
+        """The user's, over all shards."""
+        return output.unified_columns(self.readable(self.agenda.typical))
 
     def is_done(self, entry: Entry) -> bool:
         if not (entry.indexed and entry.published):
@@ -111,12 +127,16 @@ class Planner:
         retry_all = self.resolved.job.run.retry_failed and entry.published.rows_failed
         return not (entry.indexed.retry or entry.indexed.damage or entry.published.retry or retry_all)
 
+    def _is_at_rest(self, entry: Entry) -> bool:
+        indexed, published = entry.indexed, entry.published
+        return bool(indexed and published and indexed.rows == published.rows and self.is_done(entry))
+
     def waves(self, first: int | None) -> Iterator[list[Entry]]:
         """Index the shards that need work, and yield them a wave at a time: `first` of them, then more. None is all."""
         if self.resolved.job.input.limit is not None:
             yield self._checked(self._index_first_rows(self.resolved.job.input.limit))
             return
-        waiting = [entry for entry in self.manifest.entries.values() if not self.is_done(entry)]
+        waiting = [entry for entry in self.agenda.entries if not self.is_done(entry)]
         # A cluster of copies may reach into any shard.
         size = first = len(waiting) if first is None or self.resolved.job.marks_copies else first
         wave: list[Entry] = []
@@ -226,9 +246,9 @@ class Planner:
 
     def _checked(self, wave: list[Entry]) -> list[Entry]:
         """Refuse a job whose prompts do not fit the input's columns, or that would remove too much."""
-        shards = [entry.indexed for entry in self.entries if entry.indexed]
+        shards = [entry.indexed for entry in self.readable(self.agenda.typical) if entry.indexed]
         if any(indexed.rows_read for indexed in shards):
-            for warning in check_columns(self.resolved.job, output.unified_columns(self.entries).names):
+            for warning in check_columns(self.resolved.job, self.columns.names):
                 self._say_once(warning)
             for name, task in prompted(self.resolved.job).items():
                 if task.prompt is None and not any(indexed.has_prompts for indexed in shards):
@@ -238,8 +258,13 @@ class Planner:
         return [entry for entry in wave if entry.shard.name not in self.unreadable]
 
     def _compare_shards(self) -> None:
-        self.unreadable |= self._missing_columns.find(list(self.manifest.entries.values()))
-        shards = [entry.indexed for entry in self.manifest.entries.values() if entry.indexed]
+        typical = self.agenda.typical
+        kinds = {kind_of(entry) for entry in typical if entry.indexed}
+        if len(kinds) > 1 and (kinds != self._kinds or self._missing_columns.find(typical)):
+            self._kinds = kinds
+            self.unreadable |= self._missing_columns.find(list(self.manifest.entries.values()))
+            self.agenda.add(self.unreadable)
+        shards = [entry.indexed for entry in typical if entry.indexed]
         if any(indexed.rows_read for indexed in shards) and not any(indexed.media_refs for indexed in shards):
             self._say_once("No row holds media. If some should, name their columns in input.media.")
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import pyarrow as pa
+
 from pipeline.driver.new_rows import NewRows
 from pipeline.driver.planner import Planner
 from pipeline.driver.recorder import END_MARKERS, Recorder, encoded
@@ -20,6 +22,7 @@ class Publisher:
         self._planner, self._claim, self._recorder = planner, claim, recorder
         self.new_rows = NewRows(planner, recorder)
         self._state, self._removals = planner.state, planner.removals
+        self._columns: pa.Schema | None = None  # that the files at rest are known to have
         self._ready: set[str] = set()  # shards that have all their answers, but wait because they would lose rows
 
     def save_manifest(self) -> None:
@@ -28,8 +31,14 @@ class Publisher:
 
     def outdated(self, retried: Collection[str] = ()) -> list[Entry]:
         """The indexed shards whose file is missing or outdated, as when a new shard adds a column."""
-        entries = self._planner.entries
-        layouts = output.layouts(entries, output.unified_columns(entries))
+        planner, columns = self._planner, self._planner.columns
+        if self._columns is None or columns != self._columns:
+            self._columns, entries = columns, planner.entries
+            layouts = output.layouts(entries, columns)
+            written = ((entry.shard.name, entry.published) for entry in entries)
+            planner.agenda.add(name for name, file in written if file and file.layout != layouts[name])
+        entries = planner.readable(planner.agenda.entries)
+        layouts = output.layouts(entries, columns)
         held = self._removals.held()
         return [
             entry
@@ -46,7 +55,7 @@ class Publisher:
         entries = [entry for entry in entries if entry.shard.name not in planner.unreadable]
         if not entries:
             return []
-        columns = output.unified_columns(planner.entries)
+        columns = planner.columns
         layouts = output.layouts(entries, columns)
         parts = []
         for entry in entries:
@@ -80,7 +89,7 @@ class Publisher:
                 elif published:
                     self._ready.add(entries[position].shard.name)
                 if news.rows:
-                    self.new_rows.add(entries[position].shard.name, news)
+                    self.new_rows.add(entries[position], news)
                 stage.advance(published is not None)
         self.save_manifest()
         self._recorder.save()
@@ -94,11 +103,9 @@ class Publisher:
 
     def stop(self, summary: Summary, cap: str) -> None:
         """Write the files that have all their answers. If that is every file, the cap has stopped nothing."""
-        planner = self._planner
-        unread = not all(
-            entry.indexed or name in planner.unreadable for name, entry in planner.manifest.entries.items()
-        )
-        retried = [name for name, entry in planner.manifest.entries.items() if not planner.is_done(entry)]
+        planner, entries = self._planner, self._planner.agenda.entries
+        unread = not all(entry.indexed or entry.shard.name in planner.unreadable for entry in entries)
+        retried = {entry.shard.name for entry in entries if not planner.is_done(entry)}
         self.publish(self.outdated(retried))
         if unread or self.outdated(retried):
             summary.stopped = f"It reached {cap}; run it again to go on."
@@ -113,7 +120,7 @@ class Publisher:
             return
         summary.rows_removed = lost
         self._removals.allow()
-        if self.publish([entry for entry in self._planner.entries if entry.shard.name in self._ready]):
+        if self.publish([entry for entry in self._planner.agenda.entries if entry.shard.name in self._ready]):
             raise MmpipeError("Answers vanished from the state while the run used them; run again.")
         self.new_rows.judge()
 
@@ -123,6 +130,7 @@ class Publisher:
         if not succeeded or self._removals.removable(self._planner.files):
             self._begin_changes()
         self.save_manifest()
+        self._recorder.save()
         self._write(output.SUMMARY, encoded(summary))
         self._recorder.end()
         if succeeded:

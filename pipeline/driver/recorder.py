@@ -26,7 +26,8 @@ _LOOKED_BACK = 20  # runs, for the one whose log is about to be replaced
 class Recorder:
     def __init__(self, job: Job, state: StateFolder, summary: Summary, progress: Progress) -> None:
         self.summary, self._state, self._progress = summary, state, progress
-        self._began = False
+        self._began, self._price = False, job.run.gpu_hour_price
+        self.requests_new = 0  # that the new rows make
         summary.run_id, summary.output = uuid.uuid4().hex, storage.redact(state.output)
         self.record = RunRecord(summary.run_id, _now(), job.model and storage.redact(job.model.name))
         progress.note(
@@ -57,6 +58,7 @@ class Recorder:
                     storage.write_bytes(run.uri(self._state, ".log"), storage.read_bytes(log))
 
     def save(self) -> None:
+        self.summary.find_rates(self.requests_new, self._price)
         for name in _COPIED:
             setattr(self.record, name, getattr(self.summary, name))
         self.record.save(self._state)
@@ -87,6 +89,7 @@ class Recorder:
             outcome = _outcome(error)
             if outcome == "failed":
                 summary.error = _reason(error)
+                summary.find_rates(self.requests_new, self._price)
                 summary.set_seconds(self._progress.timings())
             with suppress(OSError, ConfigError):
                 if storage.list_names(state.root):

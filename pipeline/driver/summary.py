@@ -152,7 +152,8 @@ class Summary(Totals):
     rows_new_failed: int = 0
     media_encoded: int = 0
     requests_generated: int = 0
-    requests_reused: int = 0  # in this run's shards, served by a stored answer or by another row's
+    requests_failed: int = 0
+    requests_reused: int = 0  # of the new rows, served by a stored answer or by another row's
     prompt_tokens: int = 0
     prompt_tokens_computed: int = 0  # those that the engines did not find in their prefix caches
     completion_tokens: int = 0
@@ -166,6 +167,17 @@ class Summary(Totals):
     cost: float | None = None  # these two need run.gpu_hour_price
     cost_saved: float | None = None
     output: str = ""
+
+    def find_rates(self, requests_new: int, price: float | None) -> None:
+        """`requests_new` is how many requests the new rows make."""
+        made = self.requests_generated + self.requests_failed
+        self.requests_reused = max(0, requests_new - made)
+        if self.gpu_hours and self.rows_new:
+            self.gpu_hours_per_million_rows = 1e6 * self.gpu_hours / self.rows_new
+        if self.gpu_hours and made:
+            self.gpu_hours_saved = self.gpu_hours * self.requests_reused / made
+        if price is not None:
+            self.cost, self.cost_saved = price * self.gpu_hours, self.gpu_hours_saved and price * self.gpu_hours_saved
 
     def find_slowest_stage(self, busy: dict[str, float]) -> None:
         self.busy_seconds = {name: round(seconds, 2) for name, seconds in busy.items()}

@@ -14,7 +14,7 @@ from pipeline.state.manifest import Entry
 
 ERROR_SAMPLE = 100  # results before run.max_error_rate stops a run early
 _SUMMED = (
-    *("media_encoded", "requests_generated", "requests_reused", "engine_loads"),
+    *("media_encoded", "requests_generated", "requests_failed", "engine_loads"),
     *("prompt_tokens", "prompt_tokens_computed", "completion_tokens"),
 )
 
@@ -44,6 +44,8 @@ class Tally:
         self._failed_shards: dict[str, str] = {}
         self._started = self._ended = 0.0
         self._known_failures = 0
+        self._added: Counter[str] = Counter()
+        self._gpus_before = self._gpus_added = runner.gpu_seconds
 
     def allow_for_retries(self, wave: Sequence[Entry], requests_a_row: int) -> None:
         """Requests that failed in an earlier run may fail again without raising the alarm."""
@@ -71,14 +73,22 @@ class Tally:
             raise MmpipeError(alarm)
         if (cap := self._config.max_requests) and self.stage.done >= cap:
             raise CapReached(f"run.max_requests ({cap:,})")
+        if (hours := self._config.max_gpu_hours) and self._runner.gpu_seconds - self._gpus_before >= 3600 * hours:
+            raise CapReached(f"run.max_gpu_hours ({hours:g})")
 
     def take_failed_shards(self) -> Iterator[tuple[str, str]]:
         while self._failed_shards:
             yield self._failed_shards.popitem()
 
     def add_to(self, summary: Summary) -> None:
+        """What it has not added before."""
         for name in _SUMMED:
-            setattr(summary, name, getattr(summary, name) + self.counts[name])
+            before, self._added[name] = self._added[name], self.counts[name]
+            setattr(summary, name, getattr(summary, name) + self._added[name] - before)
+        seconds, self._gpus_added = self._gpus_added, self._runner.gpu_seconds
+        summary.gpu_hours += (self._gpus_added - seconds) / 3600
         summary.engine_idle_seconds = round(max(self._idle.values(), default=0.0), 2)
+
+    def finish(self) -> None:
         if self._ended:
             self._progress.finished(self.stage, self._ended - self._started)

@@ -6,7 +6,7 @@ from pipeline.driver.planner import Planner
 from pipeline.driver.summary import Plan, Totals
 from pipeline.driver.waves import Waves
 from pipeline.runners import dataflow
-from pipeline.state.distinct import count_distinct, stored_counts
+from pipeline.state.distinct import count_distinct, stored_counts, to_count
 
 
 def count_rows(totals: Totals, planner: Planner) -> None:
@@ -15,7 +15,7 @@ def count_rows(totals: Totals, planner: Planner) -> None:
 
 def add_totals(totals: Totals, planner: Planner, waves: Waves) -> None:
     count_rows(totals, planner)
-    shards = [entry.indexed for entry in planner.entries if entry.indexed]
+    shards = to_count([entry.indexed for entry in planner.entries if entry.indexed])
     counts = stored_counts(planner.state, shards)
     if counts is None:
         waves.connect()

@@ -57,7 +57,7 @@ class Waves:
 
     def answer(self, publisher: Publisher, summary: Summary) -> None:
         """Index, answer and publish every shard that needs it, and count what that took."""
-        self._publisher = publisher
+        self._publisher, self._summary = publisher, summary
         storage.remove_tree(self._state.path("work"))
         try:
             for wave in self._indexed_waves():
@@ -71,13 +71,14 @@ class Waves:
             if outdated := publisher.outdated():  # as when the last wave added a column
                 self._begin(outdated)
                 self._see_through()
+            self._runner.end_run()
         except CapReached as cap:
             self._runner.unload()  # the engines store their answers
             self._mark()
             publisher.stop(summary, str(cap))
         finally:
             self._tally.add_to(summary)
-        self._runner.end_run()
+            self._tally.finish()
         storage.remove_tree(self._state.path("work"))
 
     def plan(self) -> Plan:
@@ -113,14 +114,14 @@ class Waves:
         return self.placement
 
     def _has_work(self) -> bool:
-        entries = self._planner.manifest.entries.values()
+        entries = self._planner.agenda.entries
         return not all(map(self._planner.is_done, entries)) or bool(self._resolved.job.input.limit)
 
     def _indexed_waves(self) -> Iterator[list[Entry]]:
         if not self._has_work():
             return
         placement = self.connect()
-        if placement and not all(entry.indexed for entry in self._planner.manifest.entries.values()):
+        if placement and not all(entry.indexed for entry in self._planner.agenda.entries):
             self._runner.start_early(self._resolved.models[0], self._state, placement)
         yield from self._planner.waves(self._resolved.job.run.wave_shards or max(_FIRST_SHARDS, self._runner.cpus()))
 
@@ -182,7 +183,7 @@ class Waves:
                 self._wait(futures.ALL_COMPLETED)
             self._tally.expect(sum(part.requests for _, part in work))
             named = {entry.shard.name for entry in entries + under_way} | planner.unreadable.keys()
-            more = not all(name in named or planner.is_done(entry) for name, entry in planner.manifest.entries.items())
+            more = not all(entry.shard.name in named or planner.is_done(entry) for entry in planner.agenda.entries)
             more |= any(entry.indexed and entry.indexed.waiting for entry in entries)
             answered = self._runner.submit(
                 resolved, self._state, planner.run, self.placement, work, self._tally.count, more
@@ -214,6 +215,7 @@ class Waves:
 
     def _finish(self, wave: _Wave) -> None:
         storage.remove_tree(wave.folder)
+        self._tally.add_to(self._summary)  # for the record that a killed run leaves
         for name, reason in self._tally.take_failed_shards():
             self._planner.drop(name, reason)
         self._compact()

@@ -1,17 +1,17 @@
 """The output's record of its shards: what was indexed, what was published, and under which settings."""
 
 import base64
-import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.errors import ConfigError
-from pipeline.io import storage, tables
+from pipeline.io import storage
 from pipeline.io.keys import hash_values
 from pipeline.records import Shard
-from pipeline.state.folder import STATE_FOLDER, SUFFIX, StateFolder
+from pipeline.state.folder import STATE_FOLDER, StateFolder
+from pipeline.state.manifest_files import ManifestFiles
 
 
 @dataclass(frozen=True)
@@ -92,33 +92,19 @@ class Manifest:
     answers: str | None = None  # output.state
     source: dict[str, Any] = field(default_factory=dict)  # the job's sections that say how to read its input
     entries: dict[str, Entry] = field(default_factory=dict)  # by shard name, in input order
+    files: ManifestFiles = field(default_factory=ManifestFiles, compare=False, repr=False)
 
     @classmethod
     def load(cls, state: StateFolder) -> "Manifest":
         state.check_format()
-        try:
-            table = tables.read_table(state.path("manifest" + SUFFIX))
-        except (FileNotFoundError, NotADirectoryError):
-            return cls()
-        manifest = cls(**tables.note_of(table.schema))
-        for row in table.to_pylist():
-            shard, indexed, published = (json.loads(row[name]) for name in ("shard", "indexed", "published"))
-            manifest.entries[shard["name"]] = Entry(
-                Shard(**shard), indexed and Indexed(**indexed), published and Published(**published)
-            )
-        return manifest
+        files = ManifestFiles()
+        note, rows = files.read(state, (Shard, Indexed, Published))
+        return cls(**note, entries={row[0].name: Entry(*row) for row in rows}, files=files)
 
     def save(self, state: StateFolder) -> None:
-        entries = [
-            replace(entry, shard=replace(entry.shard, uri=storage.redact(entry.shard.uri)))
-            for entry in self.entries.values()
-        ]
-        columns = {
-            name: pa.array([_as_json(getattr(entry, name)) for entry in entries], pa.large_string())
-            for name in ("shard", "indexed", "published")
-        }
         note = {"settings": self.settings, "answers": self.answers, "source": self.source}
-        storage.write_bytes(state.path("manifest" + SUFFIX), tables.to_parquet(pa.table(columns), note))
+        rows = [(entry.shard, entry.indexed, entry.published) for entry in self.entries.values()]
+        self.files.write(state, note, rows, _fields)
 
 
 def open_output(uri: str) -> tuple[StateFolder, Manifest]:
@@ -132,5 +118,7 @@ def open_output(uri: str) -> tuple[StateFolder, Manifest]:
     return state, manifest
 
 
-def _as_json(record: Shard | Indexed | Published | None) -> str:
-    return json.dumps(record and asdict(record))
+def _fields(record: Shard | Indexed | Published | None) -> dict[str, Any] | None:
+    if isinstance(record, Shard):
+        return vars(record) | {"uri": storage.redact(record.uri)}
+    return record and vars(record)

@@ -11,6 +11,7 @@ import pipeline
 from pipeline.cli import main
 from pipeline.driver import flow
 from pipeline.io import storage
+from pipeline.report import write_report
 from pipeline.report.status import read_status
 from pipeline.runners import dataflow, logs
 from pipeline.state.folder import StateFolder
@@ -140,3 +141,43 @@ def test_a_cap_stops_a_run_that_the_next_one_finishes(tmp_path, job, capsys):
     assert second.stopped and not third.stopped and second.requests_generated == third.requests_generated == 4
     assert len(read_output("out")) == 12 and Path("out/_SUCCESS").exists()
     assert history() == [("finished", 4, 0, 0), ("stopped", 4, 0, 0), ("stopped", 4, 0, 0)]
+
+
+def test_gpu_hours_are_priced_and_capped(job, monkeypatch):
+    def submit(runner, resolved, state, run, placement, work, report, more):
+        runner._gpu_seconds += 1800
+        return answer(runner, resolved, state, run, placement, work, report, more)
+
+    answer = LocalRunner.submit
+    monkeypatch.setattr(LocalRunner, "submit", submit)
+    job["tasks"], job["run"] = {"reply": {}}, {"gpu_hour_price": 3, "max_gpu_hours": 1, "wave_shards": 1}
+    write_prompts("a", "aaaaaabb")
+    first = pipeline.run(job)
+    assert (first.gpu_hours, first.cost, first.gpu_hours_per_million_rows) == (0.5, 1.5, 62_500)
+    assert (first.requests_reused, first.gpu_hours_saved, first.cost_saved) == (6, 1.5, 4.5)
+    assert "0.500 hours (cost 1.50), 62,500.00 for a million new rows; reuse saved about 1.500" in str(first)
+    page = " ".join(Path(write_report("out")).read_text().split())
+    assert "0.50 GPU-hours at a cost of 1.50, which is 62,500.00" in page and "1.50 GPU-hours, worth 4.50." in page
+    for name in "bcde":
+        write_prompts(name, ["a", name * 2])
+    second = pipeline.run(job)
+    assert "run.max_gpu_hours (1)" in second.stopped and read_status("out", 0).runs[0].cost == 3
+    assert not pipeline.run(job, set={"run.max_gpu_hours": 2}).stopped and len(read_output("out")) == 16
+
+
+def test_a_night_reads_and_writes_nothing_of_the_shards_at_rest(job):
+    job["tasks"] = {"reply": {}}
+    for name in "abcdef":
+        write_prompts(name, [name, "the same"])
+    pipeline.run(job)
+    for path in Path("out/_state/index").iterdir():
+        path.write_bytes(b"")
+    files = {
+        path: path.stat().st_mtime_ns for path in [*Path("out").glob("part-[c-f]*"), Path("out/_state/manifest.pq")]
+    }
+    Path("in/a.jsonl").unlink()
+    write_prompts("b", ["changed", "the same"])
+    write_prompts("g", ["g", "c"])
+    summary = pipeline.run(job)
+    assert (summary.rows, summary.rows_removed, summary.requests_unique, summary.requests_generated) == (12, 2, 7, 2)
+    assert files == {path: path.stat().st_mtime_ns for path in files} and not Path("out/_state/damaged").exists()

@@ -23,7 +23,7 @@ from pipeline.stages.group import MAX_PROMPTS, Grouper
 from pipeline.stages.index import Indexer
 from pipeline.stages.load import MediaReader, Preparer
 from pipeline.stages.parcels import Order, Parcel, pack, unpack
-from pipeline.state.distinct import count_distinct
+from pipeline.state.distinct import count_distinct, to_count
 from pipeline.state.folder import StateFolder
 from pipeline.tasks.choices import choice_probabilities
 from tests.support.jobs import picture, stand_in_job, write_shard
@@ -154,8 +154,8 @@ def test_the_count_of_distinct_media_is_exact_when_small_and_close_when_large(tm
     write_shard(tmp_path / "in/b.parquet", list(range(400, 1000)))
     plan = index()
     for shards, distinct in ((plan.indexed[:1], 600), (plan.indexed, 1000), (plan.indexed[1:], 600)):
-        assert count_distinct(plan.state, shards) == {"media_unique": distinct, "requests_unique": distinct}
-    assert count_distinct(plan.state, plan.indexed, kept=400)["media_unique"] == pytest.approx(1000, rel=0.2)
+        assert count_distinct(plan.state, to_count(shards)) == {"media_unique": distinct, "requests_unique": distinct}
+    assert count_distinct(plan.state, to_count(plan.indexed), kept=400)["media_unique"] == pytest.approx(1000, rel=0.2)
 
 
 def test_a_choice_is_weighed_over_all_its_tokens():

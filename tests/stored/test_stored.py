@@ -1,14 +1,17 @@
 """What a release stored must open in every later one. Each folder here is a job's files, and never changes."""
 
+import itertools
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 import pipeline
+from pipeline.io import storage
 from pipeline.report import write_report
 from pipeline.report.status import read_status
 from pipeline.state.folder import FORMAT_VERSION
@@ -51,3 +54,39 @@ def test_a_new_night_pays_only_for_its_new_picture(stored):
     summary, rows = run_locally("job.yaml")
     assert rows[5]["caption"] == stored[0]["caption"]
     assert summary.requests_generated == 7 + 2  # its tasks, and the copy's own two samples
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [1], indirect=True)
+def test_a_kill_at_any_write_of_the_migration_loses_nothing(stored, monkeypatch):
+    def kept():
+        files = [*Path("out").glob("*.parquet"), *Path("out/_state").glob("[ai]*/*")]
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    def dying(change, calls, last):
+        def call(*arguments):
+            if next(calls) >= last:
+                raise Killed
+            return change(*arguments)
+
+        return call
+
+    shutil.copytree("out", "released")
+    before = kept()
+    for last in itertools.count():
+        shutil.rmtree("out")
+        shutil.copytree("released", "out")
+        with monkeypatch.context() as patch, suppress(Killed):
+            calls = itertools.count()
+            for name in ("write_bytes", "create_bytes", "remove"):
+                patch.setattr(storage, name, dying(getattr(storage, name), calls, last))
+            pipeline.run("job.yaml")
+            break
+        assert read_status("out", 0).rows_answered == 4
+        assert pipeline.run("job.yaml").seconds["start"] == 0
+        assert kept() == before and Path("out/_SUCCESS").exists()
+    assert last > 5 and Path("out/_state/manifest-changes.pq").exists()

@@ -70,7 +70,7 @@ class Layout:
 class Prepared:
     """One image or clip, resized and cut up for the encoder."""
 
-    kind: MediaKind
+    kind: MediaKind | Literal["video"]  # the last for a pair of frames
     data: np.ndarray  # uint8; each family documents its shape
     grid: tuple[int, ...]  # as in Layout
     rows: int  # the tokens of its embedding

@@ -24,6 +24,7 @@ from pipeline.config.job import EncoderConfig, Job
 from pipeline.engines import EngineSpec, engine_class
 from pipeline.engines.startup import family_module, one_line
 from pipeline.errors import ConfigError, MmpipeError, RowError
+from pipeline.media.frame_pairs import paired_infos, paired_tokens
 from pipeline.planning.placement import Cluster, place
 from pipeline.planning.resolved import ResolvedJob
 
@@ -131,7 +132,8 @@ def _gather(resolved: ResolvedJob, rows: int) -> tuple[dict[tuple[str, str], Cas
             if row.error:
                 raise RowError(row.error["code"], row.error["message"])
             for task, messages in row.messages.items():
-                length = len(family.expand(family.encode_chat(messages), row.infos)[0])
+                tokens = paired_tokens(family, row.infos, family.encode_chat(messages))
+                length = len(family.expand(tokens, paired_infos(family, row.infos))[0])
                 max_tokens = min(resolved.job.tasks[task].max_tokens, resolved.context_length - length)
                 if max_tokens < 1:
                     raise RowError("prompt_too_long", f"The prompt of {length} tokens fills the context.")
@@ -166,6 +168,7 @@ def _spec(resolved: ResolvedJob, cases: Sequence[Case], context_length: int) -> 
         max_media_tokens=max((len(layout.token_ids) for layout in layouts), default=0),
         gpu_memory=config.memory_share or 0.9,
         adapters=resolved.adapters,
+        stock_video=bool(resolved.job.media.video and resolved.family.pairs_frames),
     )
 
 

@@ -13,6 +13,7 @@ from pipeline.engines import open_engine
 from pipeline.engines.requests import as_tensor
 from pipeline.errors import RowError
 from pipeline.io.keys import hash_values
+from pipeline.media.frame_pairs import paired_infos, paired_media, paired_tokens
 from pipeline.records import MediaInput, Prompt, Sampling
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
     from pipeline.engines.base import Engine, EngineSpec
     from pipeline.models.base import Family
-    from pipeline.records import MediaInfo, Message
+    from pipeline.records import MediaInfo, Message, Prepared
 
 _LIKELIEST = 10
 _NUDGES = {"cpu": 64, "gpu": 256}  # the most tries for one difference
@@ -62,26 +63,32 @@ def judge_cases(
 
 
 def make_prompts(family: Family, spec: EngineSpec, cases: Sequence[Case]) -> list[Prompt]:
-    media = {info.key: (info, data) for case in cases for info, data in zip(case.infos, case.media, strict=True)}
-    data = _embed(family, spec, media) if spec.embedded and media else {key: pair[1] for key, pair in media.items()}
+    media: dict[str, Any] = {}
+    for case in cases:
+        own: Any = list(map(family.prepare, case.media, case.infos)) if spec.embedded else case.media
+        keys = (info.key for info in paired_infos(family, case.infos))
+        media.update(zip(keys, paired_media(family, case.infos, own), strict=True))
+    data = _embed(family, spec, media) if spec.embedded and media else media
     return [
         Prompt(
-            family.encode_chat(case.messages),
-            tuple(MediaInput(info.key, info, data[info.key], spec.embedded) for info in case.infos),
+            paired_tokens(family, case.infos, family.encode_chat(case.messages)),
+            tuple(
+                MediaInput(info.key, info, data[info.key], spec.embedded) for info in paired_infos(family, case.infos)
+            ),
             case.adapter,
         )
         for case in cases
     ]
 
 
-def _embed(family: Family, spec: EngineSpec, media: dict[str, tuple[MediaInfo, np.ndarray]]) -> dict[str, np.ndarray]:
+def _embed(family: Family, spec: EngineSpec, media: dict[str, Prepared]) -> dict[str, np.ndarray]:
     import torch
 
     from pipeline.models.towers.runner import TowerRunner
 
     runner = TowerRunner(family, spec.device, family.resolve_dtype(spec.device))
     try:
-        futures = {key: runner.submit(family.prepare(data, info)) for key, (info, data) in media.items()}
+        futures = {key: runner.submit(prepared) for key, prepared in media.items()}
         return {key: future.result() for key, future in futures.items()}
     finally:
         runner.close()

@@ -38,6 +38,7 @@ class EngineSpec:
     generates: bool = True  # False if every request is for hidden states
     tapped_layers: frozenset[int] = frozenset()  # as in StateSelection
     shares_prefixes: bool = True  # False if no request would find its start in a prefix cache
+    stock_video: bool = False  # pairs of frames go to the stock encoder
     engines_on_gpu: int = 1  # with this one
     sequences: int = 1024  # the most requests that a GPU runs at once
 

@@ -49,6 +49,7 @@ class Family(ABC):
     stock_by_default: ClassVar[bool] = False
     patches_per_row: int = 4  # the encoder's patches for one token of an embedding; it sizes the queues
     size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
+    pairs_frames: ClassVar[bool] = False  # it takes a clip as a video, in FramePairs, and not as so many pictures
     takes_lora: ClassVar[bool] = True
     takes_pipeline_stages: ClassVar[bool] = True
     has_vllm_cpu_kernels: ClassVar[bool] = True
@@ -100,6 +101,10 @@ class Family(ABC):
     @property
     def processor_kwargs(self) -> dict[str, Any]:
         """The arguments under which the stock processor lays media out as `layout` does."""
+        return {}
+
+    def video_kwargs(self, frames: int) -> dict[str, Any]:
+        """The same for the stock video processor, on an even number of frames, if the family pairs them."""
         return {}
 
     def fit_for_stock(self, media: np.ndarray, info: MediaInfo) -> np.ndarray:
@@ -335,9 +340,9 @@ class Family(ABC):
         openings = {ids for ids, following in pairwise(sorted(encoded)) if following[: len(ids)] == ids}
         return [ids + closing if ids in openings else ids for ids in encoded]
 
-    def placeholder(self, kind: MediaKind) -> tuple[int, ...]:
+    def placeholder(self, kind: MediaKind | Literal["video"]) -> tuple[int, ...]:
         """What stock vLLM expects in place of one SLOT."""
-        return (self.media_tokens[kind],)
+        return (self.checkpoint.config["video_token_id"] if kind == "video" else self.media_tokens[kind],)
 
     def expand(
         self, token_ids: Sequence[int], infos: Sequence[MediaInfo]

@@ -35,6 +35,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
         generates=resolved.generates,
         tapped_layers=resolved.tapped_layers,
         shares_prefixes=_shares_prefixes(resolved, work),
+        stock_video=bool(resolved.job.media.video and resolved.family.pairs_frames and not placement.encoders),
         engines_on_gpu=placement.engines_on_gpu,
     )
 
@@ -60,5 +61,5 @@ def for_later_tasks(resolved: ResolvedJob, spec: EngineSpec) -> EngineSpec:
 def serves(loaded: EngineSpec, wanted: EngineSpec) -> bool:
     if loaded.backend == "vllm" and (wanted.guided > loaded.guided or wanted.tapped_layers != loaded.tapped_layers):
         return False
-    sizes = ("context_length", "max_media", "max_media_tokens")
+    sizes = ("context_length", "max_media", "max_media_tokens", "stock_video")
     return loaded.adapters == wanted.adapters and all(getattr(loaded, name) >= getattr(wanted, name) for name in sizes)

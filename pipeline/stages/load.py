@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.errors import RowError, ShardError
 from pipeline.io import tables
 from pipeline.media import decode, decode_for_size
+from pipeline.media.frame_pairs import paired_infos, paired_media
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import EXAMPLE, MediaInfo, Prepared, Request, Shard
@@ -152,12 +153,20 @@ class Preparer:
                 else:
                     item.media = _once_each(item, self._decode, decoded)
                     item.infos = list(map(_as_decoded, item.infos, item.media))
+                self._pair_frames(item)
             except RowError as error:
                 item.error = error
             item.files = []
             if len(sys.modules) > modules:  # a new worker has imported torch, which counts as loading
                 started, modules = time.perf_counter(), len(sys.modules)
         return _timed(parcel, "prepare", started)
+
+    def _pair_frames(self, item: Item) -> None:
+        if self.for_tower:
+            item.prepared = paired_media(self.resolved.family, item.infos, item.prepared)
+        else:
+            item.media = paired_media(self.resolved.family, item.infos, item.media)
+        item.infos = paired_infos(self.resolved.family, item.infos)
 
     def _decode(self, data: File, info: MediaInfo) -> np.ndarray:
         config = self.resolved.job.media

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
+from pipeline.media.frame_pairs import paired_infos
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import MATCH_UNIT, SLOT, MediaInfo, Request
@@ -57,7 +58,7 @@ class _Spelling:
 
     def spell(self, adapter: str | None, tokens: Sequence[int], media: Sequence[MediaInfo]) -> list[int]:
         spelled, at = [self._number(adapter), *tokens], 0
-        for info in media:
+        for info in paired_infos(self._family, media):
             at = spelled.index(SLOT, at)
             spelled[at] = number = self._number(info.key)
             if number not in self._media_tokens:

@@ -14,6 +14,7 @@ from pipeline.errors import RowError
 from pipeline.io import tables
 from pipeline.io.keys import hash_bytes, hash_values
 from pipeline.io.schemas import REQUESTS
+from pipeline.media.frame_pairs import FramePair, paired_infos, paired_tokens
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import SLOT, MediaInfo, MediaKind, Message, Sampling
@@ -76,10 +77,13 @@ class TaskRequests:
 
     def _request(self, row: dict[str, Any], columns: dict[str, Any], sample: int) -> dict[str, Any]:
         media = self._examples + row["media"]
-        request = (
-            self._prompt(row, columns, sample, media) if self._task.has_prompt else self._media_alone(columns, media)
-        )
-        media_set = hash_bytes("".join(item["key"] for item in media).encode())
+        unpaired = [MediaInfo(**item) for item in media] if self._resolved.job.media.video else []
+        shown = list(map(vars, paired_infos(self._task.family, unpaired))) or media
+        if self._task.has_prompt:
+            request = self._prompt(row, columns, sample, shown, unpaired)
+        else:
+            request = self._media_alone(columns, shown)
+        media_set = hash_bytes("".join(item["key"] for item in shown).encode())
         key = hash_bytes(f"{request['question']}{media_set}".encode())
         request.update(key=key, media_set=media_set if media else key, media=media if self._examples else None)
         if coordinates := self._task.config.coordinates:
@@ -98,7 +102,12 @@ class TaskRequests:
         return {"question": self._task_key, "tokens": (SLOT,) * len(media), "prompt_tokens": 0, "max_tokens": 0}
 
     def _prompt(
-        self, row: dict[str, Any], columns: dict[str, Any], sample: int, media: list[dict[str, Any]]
+        self,
+        row: dict[str, Any],
+        columns: dict[str, Any],
+        sample: int,
+        media: list[dict[str, Any]],
+        unpaired: list[MediaInfo],
     ) -> dict[str, Any]:
         task = self._task
         messages = self._prompter.conversation(columns, (item["kind"] for item in row["media"]), row["messages"])
@@ -108,7 +117,10 @@ class TaskRequests:
         else:
             sampling = Sampling(least)
         tokens, tokens_key = self._tokenise(json.dumps(messages), task.family_for(sampling.max_tokens))
-        media_tokens = sum(self._media_tokens(item["kind"], item["width"], item["height"]) for item in media)
+        tokens = paired_tokens(task.family, unpaired, tokens)
+        media_tokens = sum(
+            self._media_tokens(item["kind"], item["width"], item["height"], item.get("seconds")) for item in media
+        )
         length = len(tokens) - len(media) + media_tokens
         room = self._context - (len(tokens) if task.family.stock_by_default else length)  # it goes into the key
         if room < least:
@@ -148,8 +160,10 @@ class TaskRequests:
                     f"The prompt's {len(text):,} characters take far more than the context of {self._context} tokens.",
                 )
 
-    def _count_media_tokens(self, kind: MediaKind, width: int, height: int) -> int:
-        return len(self._resolved.family.layout(MediaInfo("", kind, width, height)).token_ids)
+    def _count_media_tokens(self, kind: MediaKind, width: int, height: int, seconds: float | None = None) -> int:
+        shape = "", kind, width, height
+        info = MediaInfo(*shape) if seconds is None else FramePair(*shape, seconds=seconds)
+        return len(self._resolved.family.layout(info).token_ids)
 
     @staticmethod
     def _describe_sampling(sampling: Sampling, max_tokens: int) -> str:

@@ -6,7 +6,9 @@ import os
 
 import pytest
 
+from tests.engines.videos import frames
 from tests.gpu.support import MARKS, ON_CPU, printed, small_job, start
+from tests.support.parted import write_clip
 
 pytestmark = MARKS
 
@@ -15,9 +17,9 @@ ASK = {"tasks": {"caption": {"prompt": "Describe the photo.", "max_tokens": 8}}}
 EVERY_EXPERT = {"moe": True, "text": {"num_experts_per_tok": 4}}
 
 
-def compare(folder, family, module="pipeline", **options):
+def compare(folder, family, module="pipeline", sections=None, **options):
     """The exit status, and the verdict of each row."""
-    job = small_job(folder, family, ROWS, **options) | ASK
+    job = small_job(folder, family, ROWS, **options) | ASK | (sections or {})
     job["model"]["trust_remote_code"] = family == "kimi_vl"  # for its stock processor
     status = start(folder, "compare", job, "--rows", "0", module=module).wait()
     said = (folder / "stderr.log").read_text()
@@ -57,3 +59,12 @@ def test_a_compiled_model_with_cuda_graphs_agrees_too(folder, family, monkeypatc
     status, (*sound, faulty) = compare(folder, family, "tests.gpu.with_a_fault")
     assert all(row["agrees"] for row in sound), sound
     assert (status, faulty["agrees"]) == (1, False), faulty
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+def test_clips_agree_as_true_video(folder, family):
+    for row in range(ROWS):
+        write_clip(folder / f"clips/{row}.mp4", frames(10 + row)[row:])
+    sections = {"input": {"uri": str(folder / "clips")}, "media": {"video": {"frames": 5}}}
+    status, rows = compare(folder, family, sections=sections)
+    assert status == 0 and not any(row["rounding"] for row in rows), rows

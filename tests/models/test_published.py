@@ -13,12 +13,13 @@ import pytest
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from pipeline.config.model import ModelConfig
+from pipeline.models import open_family
 from pipeline.models.chat import TemplateChat
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.generic.family import Generic
 from pipeline.models.inkling.chat import InklingChat
 from pipeline.models.tokenizer import open_tokenizer
-from tests.models.support import IMAGE, says
+from tests.models.support import IMAGE, says, sized
 from tests.support.checkpoints.parts import PATTERN, write_tokenizer
 
 ROOT = os.environ.get("MMPIPE_PUBLISHED")
@@ -88,3 +89,16 @@ def test_the_context_is_transformers_own(folder, tmp_path):
         pytest.skip("This revision has only a template.")
     expected = AutoConfig.from_pretrained(folder).get_text_config().max_position_embeddings
     assert Generic(checkpoint, ModelConfig(str(folder))).context_length == expected
+
+
+def test_qwens_configs_open_as_their_families(folder, tmp_path):
+    checkpoint, _ = with_tokenizer(folder, tmp_path / "model")
+    if not checkpoint.config.get("model_type", "").startswith("qwen"):
+        pytest.skip("This is no Qwen.")
+    family, config = open_family(ModelConfig(str(tmp_path / "model"))), AutoConfig.from_pretrained(folder)
+    vision = config.vision_config
+    taps = getattr(vision, "deepstack_visual_indexes", ())
+    assert family.has_tower and config.model_type.startswith(family.name)
+    assert family.embedding_width == vision.out_hidden_size * (1 + len(taps))
+    assert family.context_length == config.get_text_config().max_position_embeddings
+    assert family.layout(sized(448, 448)).token_ids == (config.image_token_id,) * (224 // vision.patch_size) ** 2

@@ -11,12 +11,13 @@ import transformers
 from PIL import Image
 
 from pipeline.engines.requests import CompletionBuilder
+from pipeline.media.frame_pairs import as_stock_video, clips
 
 if TYPE_CHECKING:
     from pipeline.checks.local_answers import Case
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
-    from pipeline.records import Completion
+    from pipeline.records import Completion, Message
 
 
 class StockModel:
@@ -44,19 +45,29 @@ class StockModel:
 
     def inputs(self, case: Case) -> Any:
         text = self.processor.apply_chat_template(
-            case.messages,
+            _with_videos(self.family, case),
             add_generation_prompt=True,
             tokenize=False,
             **self.family.config.chat_template_kwargs,
         )
         media: dict[str, Any] = {}
-        for info, data in zip(case.infos, case.media, strict=True):
-            if info.kind == "image":
+        options = self.family.processor_kwargs if case.media else {}
+        for places, times in clips(self.family, case.infos):
+            info, data = case.infos[places[0]], case.media[places[0]]
+            if times:
+                odd = len(times) % 2  # made even here, so that the limit on all its pixels is that of whole pairs
+                frames = [self.family.fit_for_stock(case.media[at], info) for at in [*places, *[places[-1]] * odd]]
+                video, metadata = as_stock_video(frames, times + times[-1:] * odd)
+                media.setdefault("videos", []).append(video)
+                media.setdefault("video_metadata", []).append(metadata)
+            elif info.kind == "image":
                 media.setdefault("images", []).append(Image.fromarray(self.family.fit_for_stock(data, info)))
             else:
                 media.setdefault("audio", []).append(data)
         opened = text.startswith(self.processor.tokenizer.bos_token or "\0")
-        options = self.family.processor_kwargs if media else {}
+        if videos := media.get("videos"):
+            own = self.family.video_kwargs(max(map(len, videos))) | {"video_metadata": media.pop("video_metadata")}
+            options = {"images_kwargs": options, "videos_kwargs": own}
         return self.processor(text=[text], add_special_tokens=not opened, return_tensors="pt", **media, **options)
 
     def answer(self, case: Case) -> Completion:
@@ -80,3 +91,19 @@ class StockModel:
             likeliest = logits[0].float().log_softmax(-1).topk(case.sampling.logprobs)
             answer.add(token, dict(zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)))
         return answer.finish(prompt_ids)
+
+
+def _with_videos(family: Family, case: Case) -> list[Message]:
+    """The conversation with one part for each clip, in place of one for each of its frames."""
+    kinds: list[str | None] = []
+    for places, times in clips(family, case.infos):
+        kinds += ["video" if times else case.infos[places[0]].kind] + [None] * (len(places) - 1)
+    if "video" not in kinds:
+        return case.messages
+
+    def shown(part: dict[str, Any]) -> dict[str, Any]:
+        return part if part["type"] == "text" else {"type": kinds.pop(0)}
+
+    return [
+        turn | {"content": [part for part in map(shown, turn["content"]) if part["type"]]} for turn in case.messages
+    ]

@@ -8,7 +8,7 @@ import weakref
 from contextlib import aclosing
 from functools import partial
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.engines.base import Engine
 from pipeline.engines.choices import score_by_paths
@@ -16,6 +16,7 @@ from pipeline.engines.requests import CompletionBuilder, as_tensor, check_prompt
 from pipeline.engines.vllm import lora, settings, tuning
 from pipeline.engines.vllm.launch import Launch, preload
 from pipeline.errors import ConfigError, EngineDeadError, RowError
+from pipeline.media.frame_pairs import FramePair, as_stock_video
 from pipeline.media.sniff import KINDS
 from pipeline.records import SLOT, Prompt, Sampling
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
     from pipeline.engines.choices import Path, Tokens, Tree
     from pipeline.models.base import Family
-    from pipeline.records import Completion, MediaInput, StateSelection
+    from pipeline.records import Completion, MediaInput, MediaKind, StateSelection
 
 _CANDIDATES_A_CALL = 128  # vLLM's limit
 # A request that is refused or cancelled on its way leaves its media marked as sent.
@@ -160,8 +161,9 @@ class VllmEngine(Engine):
             token_ids, items = await asyncio.to_thread(self._decoded, prompt)
         request: dict[str, Any] = {"prompt_token_ids": token_ids}
         for media, item in zip(prompt.media, items, strict=True):
-            request.setdefault("multi_modal_data", {}).setdefault(media.info.kind, []).append(item)
-            request.setdefault("multi_modal_uuids", {}).setdefault(media.info.kind, []).append(media.key)
+            kind = media.info.kind if self.spec.embedded else _stock_kind(media)
+            request.setdefault("multi_modal_data", {}).setdefault(kind, []).append(item)
+            request.setdefault("multi_modal_uuids", {}).setdefault(kind, []).append(media.key)
         return request
 
     def _embedded(self, prompt: Prompt) -> tuple[list[int], list[Any]]:
@@ -178,7 +180,7 @@ class VllmEngine(Engine):
 
     def _decoded(self, prompt: Prompt) -> tuple[list[int], list[Any]]:
         check_prompt(self.family, self.spec, prompt)
-        kinds = (media.info.kind for media in prompt.media)
+        kinds = map(_stock_kind, prompt.media)
         token_ids: list[int] = []
         for token in prompt.token_ids:
             token_ids += self.family.placeholder(next(kinds)) if token == SLOT else (token,)
@@ -260,6 +262,13 @@ class VllmEngine(Engine):
         return RowError("refused", message[:500], transient=not isinstance(error, VLLMClientError | ValueError))
 
 
+def _stock_kind(media: MediaInput) -> MediaKind | Literal["video"]:
+    return "video" if isinstance(media.info, FramePair) else media.info.kind
+
+
 def _stock_item(family: Family, media: MediaInput) -> Any:
+    if isinstance(media.info, FramePair):
+        frames = [family.fit_for_stock(frame, media.info) for frame in (media.data[..., :3], media.data[..., 3:])]
+        return as_stock_video(frames, [media.info.seconds] * 2)
     kind = KINDS[media.info.kind]
     return kind.for_vllm(family.fit_for_stock(media.data, media.info) if kind.IS_PICTURE else media.data)

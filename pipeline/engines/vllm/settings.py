@@ -125,9 +125,12 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
         defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": not spec.guided, "tokenizer_mode": "hf"}
         defaults["mm_processor_cache_gb"] = spec.config.queue_mib / 1024
     else:
-        limits = {"video": 0, "image": 0, "audio": 0} | dict.fromkeys(family.kinds, spec.max_media)
+        limits: dict[str, Any] = {"video": 0, "image": 0, "audio": 0} | dict.fromkeys(family.kinds, spec.max_media)
         defaults["limit_mm_per_prompt"] = limits
         defaults["mm_processor_kwargs"] = dict(family.processor_kwargs)
+        if spec.stock_video:  # each pair of frames is a video of its own
+            limits["video"] = {"count": spec.max_media, "num_frames": 2}
+            defaults["mm_processor_kwargs"]["videos_kwargs"] = family.video_kwargs(2)
         if spec.device == "cpu":
             defaults["skip_mm_profiling"] = True
     if spec.guided:

@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.config.model import ModelConfig
 from pipeline.errors import ConfigError
+from pipeline.media.frame_pairs import FramePair
 from pipeline.models import pixels
 from pipeline.models.base import DEFAULT_MAX_PIXELS, Family
 from pipeline.models.checkpoint import Checkpoint
@@ -55,6 +56,10 @@ class Qwen(Family):
     def processor_kwargs(self) -> dict[str, Any]:
         return {} if self._as_generic else {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}
 
+    def video_kwargs(self, frames: int) -> dict[str, Any]:
+        size = {"shortest_edge": frames * self.min_pixels, "longest_edge": frames * self.max_pixels}
+        return {"size": size, "do_sample_frames": False, "cap_pixels_per_frame": False}
+
     def sharded_sizes(self) -> list[int]:
         names = ("linear_num_key_heads", "linear_num_value_heads", "moe_intermediate_size")
         return super().sharded_sizes() + [self.text_config[name] for name in names if name in self.text_config]
@@ -62,8 +67,13 @@ class Qwen(Family):
     def layout(self, info: MediaInfo) -> Layout:
         height, width = self._scaled(info.height, info.width)
         rows, columns = height // self.patch_size, width // self.patch_size
-        token = self.media_tokens["image"]
-        return Layout((token,) * (rows * columns // self.merge_size**2), token, (1, rows, columns))
+        count, grid = rows * columns // self.merge_size**2, (1, rows, columns)
+        if not isinstance(info, FramePair):
+            return Layout((self.media_tokens["image"],) * count, self.media_tokens["image"], grid)
+        # To the language model and its M-RoPE, a pair is an image that follows its time.
+        (token,), time = self.placeholder("video"), self.tokenizer.encode_plain(f"<{info.seconds:.1f} seconds>")
+        start, end = self.marker("<|vision_start|>"), self.marker("<|vision_end|>")
+        return Layout((*time, start, *(token,) * count, end), token, grid)
 
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:
         layout = self.layout(info)

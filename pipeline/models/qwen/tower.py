@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from pipeline.models.towers.base import Tower
-from pipeline.models.towers.grids import rotary_frequencies, turns_of
+from pipeline.models.towers.grids import Grids, rotary_frequencies, turns_of
 from pipeline.models.towers.patches import PatchEmbedding
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from pipeline.models.base import Family
     from pipeline.models.towers.transformer import Transformer
     from pipeline.models.towers.weights import Weights
@@ -25,12 +27,12 @@ class QwenTower(Tower):
         super().__init__(weights.device, weights.dtype)
         config, shape = family.checkpoint.config["vision_config"], transformer.shape
         kernel = weights.take(f"{patches}.weight", shape.width, 3, config.get("temporal_patch_size", 2), side, side)
-        self.patches = PatchEmbedding(
-            kernel.sum(dim=2),  # a still image is the same in every frame
-            weights.take(f"{patches}.bias", shape.width) if bias else None,
-            family.image_mean,
-            family.image_std,
-        )
+        shift = weights.take(f"{patches}.bias", shape.width) if bias else None
+        mean, std, frames = tuple(family.image_mean), tuple(family.image_std), kernel.shape[2]
+        self.patches = {
+            "image": PatchEmbedding(kernel.sum(dim=2), shift, mean, std),  # it is the same in every frame
+            "video": PatchEmbedding(kernel.transpose(1, 2).flatten(1, 2), shift, mean * frames, std * frames),
+        }
         theta = (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
         self.frequencies = rotary_frequencies(shape.head_size, theta, self.device)
         self.transformer = transformer
@@ -40,6 +42,10 @@ class QwenTower(Tower):
 
     def tokens(self, item: Prepared) -> int:
         return item.rows * self.merge**2
+
+    def embed_patches(self, data: torch.Tensor, items: Sequence[Prepared]) -> tuple[torch.Tensor, Grids]:
+        grids, patches = Grids([item.grid[1:] for item in items], self.merge, self.device), self.patches[items[0].kind]
+        return patches(grids.cut(data, patches.side, patches.channels)), grids
 
     def turns(self, place: torch.Tensor) -> torch.Tensor:
         """All the row's pairs, then the column's."""

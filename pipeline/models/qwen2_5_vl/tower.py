@@ -10,7 +10,6 @@ import torch
 
 from pipeline.models.qwen.tower import Merger, QwenTower
 from pipeline.models.towers.base import Tower, upload
-from pipeline.models.towers.grids import Grids
 from pipeline.models.towers.packing import Packing
 from pipeline.models.towers.transformer import Names, Shape, Transformer
 from pipeline.models.towers.weights import Weights
@@ -55,13 +54,13 @@ class Qwen25VLTower(QwenTower):
         self.merger = Merger(weights, visual + "merger.mlp.0", visual + "merger.mlp.2", self.merged, family.hidden_size)
 
     def encode(self, data: torch.Tensor, items: Sequence[Prepared]) -> torch.Tensor:
-        grids = Grids([item.grid[1:] for item in items], self.merge, self.device)
+        x, grids = self.embed_patches(data, items)
         order, windows = self.by_window(items)
 
         def gathered(patches: torch.Tensor) -> torch.Tensor:
             return patches.unflatten(0, (len(order), -1))[order].flatten(0, 1)
 
-        x, turns = gathered(self.patches(grids.cut(data, self.patches.side))), self.turns(gathered(grids.place))
+        x, turns = gathered(x), self.turns(gathered(grids.place))
         whole = Packing(grids.lengths, self.device)
         for block in range(self.transformer.shape.layers):
             self.transformer.advance(x, [block], whole if block in self.whole_blocks else windows, turns)

@@ -8,6 +8,7 @@ from pipeline.models.qwen.family import Qwen
 
 class Qwen35(Qwen):
     name = "qwen3_5"
+    pairs_frames = True
     image_mean = image_std = (0.5,) * 3
     stock_pixels = 256 * 256, DEFAULT_MAX_PIXELS
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from pipeline.models.qwen.tower import Merger, QwenTower
-from pipeline.models.towers.grids import Grids
 from pipeline.models.towers.transformer import Names, Shape, Transformer
 from pipeline.models.towers.weights import Weights
 
@@ -58,8 +57,7 @@ class Qwen35Tower(QwenTower):
 
     def enter(self, data: torch.Tensor, items: Sequence[Prepared]) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """The patches' vectors, each image's count of them, and their rotations."""
-        grids = Grids([item.grid[1:] for item in items], self.merge, self.device)
-        x = self.patches(grids.cut(data, self.patches.side))
+        x, grids = self.embed_patches(data, items)
         self.transformer.ops.add_blend(x, self.positions, *grids.bilinear(self.table_side, self.table_side))
         return x, grids.lengths, self.turns(grids.place)
 

@@ -34,13 +34,13 @@ class Grids:
         column = square % squares_across * merge + index % merge
         self.place = torch.stack([row, column], dim=1)  # [patches, 2]
 
-    def cut(self, data: torch.Tensor, side: int) -> torch.Tensor:
-        """The bytes of the [height, width, 3] images to [patches, side, side * 3]."""
+    def cut(self, data: torch.Tensor, side: int, channels: int = 3) -> torch.Tensor:
+        """The bytes of the [height, width, channels] images to [patches, side, side * channels]."""
         across = self.size[:, 1:]
         top_line = (self.start[:, None] + self.place[:, :1] * across) * side + self.place[:, 1:]
         lines = top_line + torch.arange(side, device=data.device) * across
         # With one index, torch would spend a whole block of GPU threads on each short line.
-        return data.view(-1, side * 3)[lines[..., None], torch.arange(side * 3, device=data.device)]
+        return data.view(-1, side * channels)[lines[..., None], torch.arange(side * channels, device=data.device)]
 
     def bilinear(self, height: int, width: int) -> Blend:
         """Stretches a table of that many rows and columns over each image, corner on corner."""

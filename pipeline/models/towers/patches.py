@@ -22,8 +22,8 @@ class PatchEmbedding:
     def __init__(
         self, kernel: torch.Tensor, bias: torch.Tensor | None, mean: Sequence[float], std: Sequence[float]
     ) -> None:
-        """`kernel` is [width, 3, side, side]."""
-        self.side = kernel.shape[-1]
+        """`kernel` is [width, channels, side, side]."""
+        self.channels, self.side = kernel.shape[1:3]
         weight = kernel.permute(0, 2, 3, 1).flatten(1)
         self.linear = Linear(F.pad(weight, (0, -weight.shape[1] % ROW_ALIGNMENT)).contiguous(), bias)
         means, stds = torch.tensor([mean, std], device=kernel.device).repeat(1, self.side**2)
@@ -31,7 +31,7 @@ class PatchEmbedding:
         self.shift = -means / stds
 
     def __call__(self, patches: torch.Tensor) -> torch.Tensor:
-        """[patches, side, side, 3] uint8, in any shape of that order, to [patches, width]."""
+        """[patches, side, side, channels] uint8, in any shape of that order, to [patches, width]."""
         values = len(self.scale)
         pixels = patches.reshape(-1, values)
         normalised = self.linear.weight.new_empty(len(pixels), self.linear.weight.shape[1])

@@ -8,7 +8,7 @@ TEMPLATE = """\
   {%- if turn.role == 'system' and not loop.first %}{{ raise_exception('System comes first.') }}{% endif %}
   {%- set body %}
     {%- for part in ([{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content) %}
-      {{- part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}
+      {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
     {%- endfor %}
   {%- endset %}
   {%- set thought = '<think>\\n\\n</think>\\n\\n' if turn.role == 'assistant' and loop.last else '' %}

@@ -6,7 +6,7 @@ TEMPLATE = """\
 {%- for turn in messages %}
   {{- '<|im_start|>' + turn.role + '\\n' }}
   {%- for part in ([{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content) %}
-    {{- part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}
+    {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
   {%- endfor %}
   {{- '<|im_end|>\\n' }}
 {%- endfor %}

@@ -23,7 +23,7 @@ from pipeline.stages.index import Indexer, is_misworded
 from pipeline.stages.marks import Marker
 from pipeline.state.folder import SUFFIX, StateFolder
 from pipeline.state.links import replacement_finder
-from pipeline.state.manifest import Entry, Indexed, Manifest
+from pipeline.state.manifest import Entry, Indexed, Manifest, making_records
 from pipeline.tasks.kinds import check_columns, prompted
 
 _WAVE_GROWTH = 32  # waves grow up to this many times the first, since each one reads the stored answers' keys
@@ -34,6 +34,7 @@ _NEAR_WEIGHT = 4  # the parts of one picture's perceptual hash are about as larg
 class Planner:
     """Keeps the manifest for the input as it is now. Saving it is the caller's part."""
 
+    @making_records()
     def __init__(
         self,
         resolved: ResolvedJob,

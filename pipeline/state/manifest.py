@@ -1,6 +1,9 @@
 """The output's record of its shards: what was indexed, what was published, and under which settings."""
 
 import base64
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +89,18 @@ def decode_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
+@contextmanager
+def making_records() -> Iterator[None]:
+    """Pause the search for cycles, which would otherwise pass over a long history's records again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 @dataclass
 class Manifest:
     settings: dict[str, Any] = field(default_factory=dict)
@@ -95,12 +110,14 @@ class Manifest:
     files: ManifestFiles = field(default_factory=ManifestFiles, compare=False, repr=False)
 
     @classmethod
+    @making_records()
     def load(cls, state: StateFolder) -> "Manifest":
         state.check_format()
         files = ManifestFiles()
         note, rows = files.read(state, (Shard, Indexed, Published))
         return cls(**note, entries={row[0].name: Entry(*row) for row in rows}, files=files)
 
+    @making_records()
     def save(self, state: StateFolder) -> None:
         note = {"settings": self.settings, "answers": self.answers, "source": self.source}
         rows = [(entry.shard, entry.indexed, entry.published) for entry in self.entries.values()]

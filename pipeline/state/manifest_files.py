@@ -29,7 +29,7 @@ class ManifestFiles:
     def __init__(self) -> None:
         self._note: dict[str, Any] = {}
         self._base: dict[str, tuple[int, Row]] = {}
-        self._versions: list[str | None] = []
+        self._versions: dict[str, str | None] = {}
 
     def are_current(self, state: StateFolder) -> bool:
         """Whether nothing has been written since they were read."""
@@ -57,14 +57,16 @@ class ManifestFiles:
     ) -> None:
         changed, order = self._compare(rows)
         most = _CHANGES_A_ROOT * math.isqrt(len(self._base))
-        if self._note != note | {"id": self._note.get("id")} or len(changed) + len(order) > most:
+        fits = self._note == note | {"id": self._note.get("id")} and len(changed) + len(order) <= most
+        if fits and self._versions[_BASE] == _version(state.path(_BASE)):
+            self._write_changes(state, _encoded(changed, fields), order)
+        else:
             note = note | {"id": uuid.uuid4().hex}
             if not self._note and _version(state.path(_CHANGES)) is None:  # or a kill would look like their loss
                 self._write_changes(state, _encoded([], fields), [])
             storage.write_bytes(state.path(_BASE), tables.to_parquet(_encoded(rows, fields), note))
             self._remember(note, rows)
-        else:
-            self._write_changes(state, _encoded(changed, fields), order)
+            self._versions[_BASE] = _version(state.path(_BASE))
 
     def _write_changes(self, state: StateFolder, changed: pa.Table, order: list[list[int]]) -> None:
         note = {"base": self._note.get("id", ""), "order": order}
@@ -96,8 +98,8 @@ def _version(uri: str) -> str | None:
     return None
 
 
-def _versions(state: StateFolder) -> list[str | None]:
-    return [_version(state.path(name)) for name in (_CHANGES, _BASE)]
+def _versions(state: StateFolder) -> dict[str, str | None]:
+    return {name: _version(state.path(name)) for name in (_CHANGES, _BASE)}
 
 
 def _read(uri: str) -> pa.Table | None:

@@ -53,6 +53,12 @@ def test_a_reader_can_tell_that_the_manifest_has_changed(state, manifest):
     assert not loaded.files.are_current(state)
 
 
+def test_a_base_that_is_deleted_during_a_run_is_written_again(state, manifest):
+    Path(state.path("manifest.pq")).unlink()
+    manifest.save(state)
+    assert Manifest.load(state) == manifest
+
+
 def test_no_record_of_a_file_is_trusted_once_the_changes_are_lost(state, manifest):
     Path(state.path("manifest-changes.pq")).unlink()
     loaded = Manifest.load(state)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pipeline.errors import RowError
-from pipeline.tasks.values import _Null, readable
+from pipeline.tasks.values import Null, readable
 
 SKIPPED = "skipped"  # the finish_reason of a task that was not asked of a row
 
@@ -18,7 +18,7 @@ class NotYetKnown(Exception):
     """The request depends on an answer that has yet to come."""
 
 
-class _Skipped(_Null):
+class _Skipped(Null):
     """A null that no comparison holds for, and that skips a prompt which would show it."""
 
     __slots__ = ()

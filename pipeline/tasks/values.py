@@ -13,7 +13,7 @@ from jinja2 import ChainableUndefined, Undefined
 _SELF_PRINTING = (str, Number, date, time, timedelta, UUID)
 
 
-class _Null(ChainableUndefined):
+class Null(ChainableUndefined):
     """Prints as nothing, and passes through `default` and `if`."""
 
     __slots__ = ()
@@ -30,7 +30,7 @@ class _Null(ChainableUndefined):
     __int__ = __float__ = _not_a_number
 
 
-class _NaN(_Null):
+class _NaN(Null):
     """A null too, since pandas writes it for one, but it is still no more or less than any number."""
 
     __slots__ = ()
@@ -45,7 +45,7 @@ class _NaN(_Null):
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __round__ = _itself
 
 
-_NULL, _NAN = _Null(), _NaN()
+_NULL, _NAN = Null(), _NaN()
 
 
 class Label(int):
@@ -96,7 +96,7 @@ class _Record(_AsJson, dict[Any, Any]):
 
 
 def is_null(value: object) -> bool:
-    return value is None or isinstance(value, _Null)
+    return value is None or isinstance(value, Null)
 
 
 def readable(value: Any) -> Any:

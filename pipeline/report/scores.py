@@ -58,7 +58,7 @@ def confusion(answers: Sequence[str], truths: Sequence[str]) -> dict[str, dict[s
 
 
 def text_scores(answers: Sequence[object], truths: Sequence[object], right: Sequence[bool]) -> Figures:
-    """With a confusion table if the truths are a few labels that recur."""
+    """With a confusion table if the truths are a few labels that recur. A boolean has no letters to compare."""
     wanted = list(map(_plain, truths))
     given = [truth if good else _plain(answer) for answer, truth, good in zip(answers, wanted, right, strict=True)]
     figures: Figures = {
@@ -66,8 +66,15 @@ def text_scores(answers: Sequence[object], truths: Sequence[object], right: Sequ
         "edit_similarity": float(np.mean(list(map(Levenshtein.normalized_similarity, given, wanted)))),
         "character_error_rate": sum(map(Levenshtein.distance, given, wanted)) / sum(map(len, wanted)),
     }
-    if len(labels := set(wanted)) <= min(MAX_LABELS, len(wanted) // 2):
-        figures["confusion"] = confusion([answer if answer in labels else "(other)" for answer in given], wanted)
+    if any(isinstance(answer, bool) for answer in answers):
+        figures = {}
+    if len(labels := dict(zip(wanted, truths, strict=True))) <= min(MAX_LABELS, len(wanted) // 2):
+        named = {
+            answer: next((label for label, truth in labels.items() if matches(answer, truth)), "(other)")
+            for answer in set(answers)
+        }
+        found = [truth if good else named[answer] for answer, truth, good in zip(answers, wanted, right, strict=True)]
+        figures["confusion"] = confusion(found, wanted)
     return figures
 
 

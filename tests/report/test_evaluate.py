@@ -14,7 +14,7 @@ from pipeline.notebook.result import Result
 from pipeline.report import write_report
 from pipeline.report.evaluate import evaluate
 from pipeline.report.figures import gather_figures
-from pipeline.report.scores import matches
+from pipeline.report.scores import matches, text_scores
 from pipeline.report.status import Snapshot
 from tests.support.jobs import write_shard
 
@@ -139,6 +139,19 @@ def test_text_and_the_fields_of_a_schema(tmp_path, begin):
 def test_only_numbers_are_compared_as_numbers():
     assert matches("7.0", 7) and matches(12.5, "12.50") and matches("\uff21", "a")
     assert not any(matches(*pair) for pair in [("007", "7"), ("seven", 7), (None, "none"), (2**60, 2**60 + 1)])
+
+
+def test_a_wrong_answer_is_confused_with_the_truth_that_it_would_have_matched():
+    def scored(answers, truths):
+        return text_scores(answers, truths, list(map(matches, answers, truths)))
+
+    assert scored([True, False, True, None], ["no", "yes", "Yes", "no"]) == {
+        "confusion": {"no": {"(other)": 1, "yes": 1}, "yes": {"no": 1, "yes": 1}}
+    }
+    assert scored(["2.", "1", "7", "2"], [1.0, 1.0, 2.0, 2.0])["confusion"] == {
+        "1.0": {"1.0": 1, "2.0": 1},
+        "2.0": {"(other)": 1, "2.0": 1},
+    }
 
 
 def test_what_cannot_be_scored_is_refused(cats):

@@ -106,7 +106,7 @@ def test_an_unreadable_input_costs_only_the_pictures(job, tmp_path, monkeypatch,
             write_shard(path, [7, 8, 9, 10])
     else:
         monkeypatch.setattr(thumbnails, "SECONDS", 0.05)
-        monkeypatch.setattr(thumbnails, "fetch_media", lambda *_: released.wait() and ())
+        monkeypatch.setattr(thumbnails, "fetch_pixels", lambda *_: released.wait() and ())
     try:
         figures = figures_of(job)
     finally:

@@ -170,6 +170,7 @@ class SessionRunner(Runner):
         before_shutdown(_unload_sessions)
 
     def join(self, resolved: ResolvedJob, state: StateFolder, stack: ExitStack) -> None:
+        cluster.refuse_other_rays()
         if not ray.is_initialized():  # whoever started it may have stopped it since
             self.close()
             self._ray.enter_context(cluster.connected())

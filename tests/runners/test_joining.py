@@ -1,6 +1,7 @@
 """What is refused before a job has joined Ray, and how long it waits for nodes."""
 
 import itertools
+from contextlib import ExitStack
 
 import pytest
 import ray
@@ -9,6 +10,7 @@ from ray._private.utils import check_version_info
 from pipeline.config.nodes import ROLE_LABEL
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.runners import cluster
+from pipeline.runners.runner import Runner, SessionRunner
 
 
 def join():
@@ -30,10 +32,12 @@ def test_ray_client_is_refused_by_its_address(monkeypatch):
         join()
 
 
-def test_ray_client_is_refused_when_the_caller_has_connected_it(monkeypatch):
+@pytest.mark.parametrize("runner", [Runner, SessionRunner])
+def test_ray_client_is_refused_when_the_caller_has_connected_it(monkeypatch, runner):
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
     monkeypatch.setattr(ray.util.client.ray, "is_connected", lambda: True)
-    with pytest.raises(ConfigError, match="Ray Client"):
-        join()
+    with pytest.raises(ConfigError, match="Ray Client"), ExitStack() as stack:
+        runner().join(None, None, stack)
 
 
 def test_another_ray_is_refused(monkeypatch):

@@ -100,8 +100,7 @@ def autoscaling(folder, groups):
     """
     from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
     provider |= {"gcs_address": f"127.0.0.1:{port}", "disable_node_updaters": True, "launch_multiple": True}
     types = {
@@ -129,6 +128,11 @@ def autoscaling(folder, groups):
         finally:
             monitor.suspend()
             _kill([*monitor.children(recursive=True), monitor])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def _kill(processes):

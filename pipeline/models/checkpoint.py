@@ -48,7 +48,7 @@ class Checkpoint:
         return self._fetch(names + (self._weight_files() if weights else []))[0].parent
 
     def tensors(self, prefixes: str | Iterable[str]) -> dict[str, torch.Tensor]:
-        """The tensors whose names start with a prefix, under their full names."""
+        """The tensors whose names start with a prefix, under their full names. No others are downloaded."""
         from safetensors import SafetensorError, safe_open
 
         starts = (prefixes,) if isinstance(prefixes, str) else tuple(prefixes)
@@ -57,7 +57,7 @@ class Checkpoint:
         else:
             files = self._weight_files()
         found: dict[str, torch.Tensor] = {}
-        for path in self._fetch(files):
+        for path in self._fetch(files, starts):
             try:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
@@ -75,9 +75,9 @@ class Checkpoint:
         if missing := [name for name in names if name not in self.store.names]:
             raise ConfigError(f"model.name {self.name!r} lacks {missing[0]}, which {_INDEX} lists.")
 
-    def _fetch(self, names: list[str]) -> list[Path]:
+    def _fetch(self, names: list[str], prefixes: tuple[str, ...] | None = None) -> list[Path]:
         self._require(names)
-        return self.store.fetch_all(names)
+        return self.store.fetch_all(names, prefixes)
 
     def _weight_files(self) -> list[str]:
         files = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))

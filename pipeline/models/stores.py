@@ -4,22 +4,26 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from hashlib import file_digest
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
+from pipeline.models.excerpts import RANGE_BYTES, excerpt
+
+COMMIT = "[0-9a-f]{40}"
 
 _PARALLEL_FILES = 8
-_DOWNLOAD_BYTES = 32 << 20
 _SUPPORT_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _TRAINING_LOGS = {"trainer_state.json", "all_results.json", "train_results.json", "eval_results.json"}
+_PAPERS = r"(?i)(licen[cs]e|notice|readme|requirements|use_policy).*\.txt"
 # Best first. Only the first kind that a folder holds is used.
 _WEIGHT_KINDS = (r"(?!consolidated).*\.safetensors", r".*\.safetensors", r"(pytorch|adapter)_model.*\.bin")
 
@@ -41,21 +45,30 @@ class Store(ABC):
     names: tuple[str, ...]  # configuration, tokenizer and code, and the weights in one format
     identity: str
 
-    def fetch(self, name: str) -> Path:
-        """The file's path on this node. All of a store's files share one folder."""
+    def fetch(self, name: str, prefixes: tuple[str, ...] | None = None) -> Path:
+        """The file's path on this node. All of a store's whole files share one folder.
+
+        With `prefixes`, a file of weights need hold only the tensors whose names start with one.
+        """
         try:
-            return self._fetch(name)
+            return self._fetch(name) if prefixes is None else self._fetch_tensors(name, prefixes)
         except MmpipeError:
             raise
         except Exception as error:  # each storage client raises types of its own
             raise MmpipeError(f"Cannot fetch {name} of {self.location}: {_cause(error)}") from error
 
-    def fetch_all(self, names: Sequence[str]) -> list[Path]:
+    def fetch_all(self, names: Sequence[str], prefixes: tuple[str, ...] | None = None) -> list[Path]:
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            return list(pool.map(self.fetch, names))
+            return list(pool.map(partial(self.fetch, prefixes=prefixes), names))
 
     @abstractmethod
     def _fetch(self, name: str) -> Path: ...
+
+    def _fetch_tensors(self, name: str, prefixes: tuple[str, ...]) -> Path:
+        return self._fetch(name)
+
+    def _excerpt_path(self, name: str, prefixes: tuple[str, ...]) -> Path:
+        return cache_root() / "tensors" / hash_values(self.identity, name, prefixes)
 
 
 class FolderStore(Store):
@@ -81,29 +94,50 @@ class HubStore(Store):
         self.location = repository
         # Asking by revision records its commit in the hub cache, which is what answers when offline.
         snapshot = Path(hf_hub_download(repository, anchor, revision=revision)).parent
-        self.identity = snapshot.name
-        self.names = _wanted(self._list(snapshot))
-
-    def _list(self, snapshot: Path) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        note = cache_root() / "listings" / hash_values(self.location, self.identity)
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(note.read_text())
+        self._commit = self.identity = snapshot.name  # a run may change the identity for an equal commit
         try:
-            names = list_repo_files(self.location, revision=self.identity)
+            self.names = _wanted(_hub_files(repository, self._commit))
         except Exception:  # offline, which is fine if another tool filled the cache
-            names = [path.name for path in snapshot.iterdir() if path.is_file()]
-            if not any(map(is_weights, names)):
+            self.names = _wanted(path.name for path in snapshot.iterdir() if path.is_file())
+            if not any(map(is_weights, self.names)):
                 raise
-            return names
-        _remember(note, json.dumps(names))
-        return names
 
     def _fetch(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download(self.location, name, revision=self.identity))
+        return Path(hf_hub_download(self.location, name, revision=self._commit))
+
+    def _fetch_tensors(self, name: str, prefixes: tuple[str, ...]) -> Path:
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(whole := try_to_load_from_cache(self.location, name, revision=self._commit), str):
+            return Path(whole)
+        path = self._excerpt_path(name, prefixes)
+        if not path.exists() and not self._serves_ranges(name):
+            return self._fetch(name)
+        return _cached(path, excerpt(partial(self._read, name), prefixes))
+
+    def _serves_ranges(self, name: str) -> bool:
+        """Some mirrors of the hub send only whole files."""
+        from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff
+
+        with http_stream_backoff(**self._range_request(name, 0, 1)) as response:
+            hf_raise_for_status(response)
+            return response.status_code == 206
+
+    def _read(self, name: str, start: int, end: int) -> bytes:
+        from huggingface_hub.utils import hf_raise_for_status, http_backoff
+
+        hf_raise_for_status(response := http_backoff(**self._range_request(name, start, end)))
+        return response.content
+
+    def _range_request(self, name: str, start: int, end: int) -> dict[str, Any]:
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        url = hf_hub_url(self.location, name, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        return {"method": "GET", "url": url, "headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
 
 
 class BucketStore(Store):
@@ -115,29 +149,74 @@ class BucketStore(Store):
         self.identity = hash_values(self._versions)
 
     def _fetch(self, name: str) -> Path:
-        from filelock import FileLock
+        return _cached(cache_root() / "models" / self.identity / name, self._download(name, None))
 
-        path = cache_root() / "models" / self.identity / name
-        if path.exists():
-            return path
-        partial = cache_root() / "downloads" / self.identity / name
-        for folder in (path.parent, partial.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{partial}.lock"):
-            if not path.exists():
-                self._download(name, partial)
-                partial.replace(path)
-        return path
+    def _fetch_tensors(self, name: str, prefixes: tuple[str, ...]) -> Path:
+        if (whole := cache_root() / "models" / self.identity / name).exists():
+            return whole
+        return _cached(self._excerpt_path(name, prefixes), self._download(name, prefixes))
 
-    def _download(self, name: str, partial: Path) -> None:
+    def _download(self, name: str, prefixes: tuple[str, ...] | None) -> Iterator[bytes]:
         uri = storage.join(self.location, name)
-        with storage.open_file(uri) as source, partial.open("wb") as copy:
-            shutil.copyfileobj(source, copy, _DOWNLOAD_BYTES)
-            copy.flush()
-            os.fsync(copy.fileno())
+        with storage.open_file(uri, buffer=1) as source:
+
+            def read(start: int, end: int) -> bytes:
+                source.seek(start)
+                return source.read(end - start)
+
+            yield from iter(partial(source.read, RANGE_BYTES), b"") if prefixes is None else excerpt(read, prefixes)
         if storage.describe(uri).version != self._versions[name]:
-            partial.unlink()
             raise MmpipeError(f"{storage.redact(uri)} changed while the job ran: run it again.")
+
+
+def hub_contents(repository: str, commit: str) -> str | None:
+    """A hash of the commit's files that can change an answer. None if it is not there, or the hub is turned off."""
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+
+    try:
+        files = _hub_files(repository, commit)
+    except OfflineModeIsEnabled:
+        return None
+    except Exception as error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code == 404:
+            return None
+        raise MmpipeError(f"Cannot list the files of {repository} at {commit}: {_cause(error)}") from error
+    return hash_values({name: files[name] for name in _wanted(files) if not re.fullmatch(_PAPERS, name)})
+
+
+def _hub_files(repository: str, commit: str) -> dict[str, str]:
+    """Git's hash of each file at the top of a commit."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    note = cache_root() / "trees" / hash_values(repository, commit)
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(note.read_text())
+    entries = list_repo_tree(repository, revision=commit)
+    files = {entry.path: entry.blob_id for entry in entries if isinstance(entry, RepoFile)}
+    _remember(note, json.dumps(files))
+    return files
+
+
+def _cached(path: Path, chunks: Iterator[bytes]) -> Path:
+    """A file in the node's cache. Of the processes that miss it, one reads `chunks`."""
+    from filelock import FileLock
+
+    if path.exists():
+        return path
+    unfinished = cache_root() / "downloads" / path.relative_to(cache_root())
+    for folder in (path.parent, unfinished.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{unfinished}.lock"):
+        if not path.exists():
+            try:
+                with unfinished.open("wb") as copy:
+                    copy.writelines(chunks)
+                    copy.flush()
+                    os.fsync(copy.fileno())
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+    return path
 
 
 def open_store(location: str, revision: str | None, anchor: str, setting: str, hashed: bool = True) -> Store:

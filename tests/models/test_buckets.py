@@ -3,10 +3,12 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.stores import cache_root
 from tests.models.support import IMAGE, load, says
 from tests.support.checkpoints import write_adapter
 
@@ -31,7 +33,12 @@ def upload(server, monkeypatch, tmp_path):
 @pytest.fixture
 def downloads(monkeypatch):
     names, open_file = [], storage.open_file
-    monkeypatch.setattr(storage, "open_file", lambda uri: names.append(os.path.basename(uri)) or open_file(uri))
+
+    def noting(uri, **options):
+        names.append(os.path.basename(uri))
+        return open_file(uri, **options)
+
+    monkeypatch.setattr(storage, "open_file", noting)
     return names
 
 
@@ -42,11 +49,16 @@ def test_each_file_is_fetched_once_a_node_and_only_when_needed(upload, downloads
     assert remote.encode_chat(messages) == family("llama4").encode_chat(messages)
     assert not [name for name in downloads if name.endswith(".safetensors")]
 
-    assert remote.checkpoint.tensors("multi_modal_projector.")
-    assert [name for name in downloads if name.endswith(".safetensors")] == [TOWER_FILE]
+    expected = family("llama4").checkpoint.tensors("multi_modal_projector.")
+    for _ in range(2):
+        torch.testing.assert_close(remote.checkpoint.tensors("multi_modal_projector."), expected, rtol=0, atol=0)
+    assert [name for name in downloads if name.endswith(".safetensors")] == [downloads.pop()] == [TOWER_FILE]
+    [excerpt] = (cache_root() / "tensors").iterdir()
+    assert excerpt.stat().st_size < sum(tensor.nbytes for tensor in expected.values()) + 200
 
     with ThreadPoolExecutor(4) as workers:
         [folder] = set(workers.map(lambda packed: pickle.loads(packed).folder(), [pickle.dumps(remote.checkpoint)] * 4))
+    assert remote.checkpoint.tensors("vision_model.")
     assert sorted(downloads) == sorted(os.listdir(local)) == sorted(os.listdir(folder))
     assert all((folder / path.name).read_bytes() == path.read_bytes() for path in local.iterdir())
 

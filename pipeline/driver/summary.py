@@ -187,10 +187,11 @@ class Summary(Totals):
             self.slowest_stage = max(costs, key=costs.__getitem__)
 
     def __str__(self) -> str:
+        made = self.requests_generated + self.requests_failed
         lines = self._table(
             "removed",
             f"{self.media_encoded:,} encoded{_saved(self.media_encoded, self.media_refs)}",
-            f"{self.requests_generated:,} generated{_saved(self.requests_generated, self.requests)}",
+            f"{self.requests_generated:,} generated{_saved(made, self.requests)}",
         )
         if self.rows_new != self.rows:
             lines.insert(1, f"New       {self.rows_new:,} row(s) in this run, {self.rows_new_failed:,} failed")

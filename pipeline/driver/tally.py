@@ -67,7 +67,8 @@ class Tally:
         self.stage.advance(parcel.counts["requests_generated"] + parcel.counts["requests_failed"])
         for warning in parcel.warnings:
             self._progress.say(warning)
-        failed = max(0, self.counts["requests_failed"] - self._known_failures)
+        # An unusable answer of a task that retries is judged with its row, once that is published.
+        failed = max(0, self.counts["requests_failed"] - self.counts["requests_to_retry"] - self._known_failures)
         total, limit = failed + self.counts["requests_generated"], self._config.max_error_rate
         if total >= ERROR_SAMPLE and (alarm := too_many_failed(failed, total, "new requests", limit)):
             raise MmpipeError(alarm)

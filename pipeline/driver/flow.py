@@ -15,6 +15,7 @@ from pipeline.driver.waves import Waves
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.planning.changes import spelled_as_stored
+from pipeline.planning.commits import Commits
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.runners.logs import logs_to
 from pipeline.runners.runner import Runner
@@ -100,8 +101,11 @@ def _make_planner(job: Job, state: StateFolder, stored: Manifest, progress: Prog
     skipped: Counter[str] = Counter()
     previous = [entry.shard for entry in stored.entries.values()]
     shards = discover(job.input, previous, job.own_folders, skipped, job.media)
-    planner = Planner(ResolvedJob.resolve(spelled_as_stored(job, stored)), state, stored, shards, skipped, progress)
+    commits = Commits(state, stored)
+    resolved = commits.rename(ResolvedJob.resolve(spelled_as_stored(job, stored)))
+    planner = Planner(resolved, state, stored, shards, skipped, progress)
     state.create()
+    commits.save()
     if (earlier := StateFolder(state.output, stored.answers).answers) != state.answers:
         try:
             AnswerStore(state.answers).copy_from(AnswerStore(earlier))

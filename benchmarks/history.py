@@ -149,6 +149,7 @@ def night(folder: Path, in_process: bool) -> dict[str, float]:
 
 def main() -> None:
     keep_to_loopback()
+    os.environ["RAY_ADDRESS"] = "local"  # each night starts a Ray of its own
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shards", type=int, nargs="+", default=[1000, 100_000])
     parser.add_argument("--nights", type=int, default=3)
@@ -174,7 +175,9 @@ def main() -> None:
     for shards, results in nights.items():
         for name in first[0] if first else ():
             value, base = (statistics.median(result[name] for result in each) for each in (results, first))
-            print(f"{shards:>9,} shards, {shards * SHARD_ROWS:>11,} answers: {name} {value:.1f} ({value / base:.2f}x)")
+            every = " ".join(f"{result[name]:.1f}" for result in results)
+            size = f"{shards:>9,} shards, {shards * SHARD_ROWS:>11,} answers"
+            print(f"{size}: {name} {value:.1f} ({value / base:.2f}x), the median of {every}")
 
 
 if __name__ == "__main__":

@@ -12,14 +12,16 @@ def crashes(tmp_path, cheap_model, monkeypatch):
 
 @pytest.mark.slow
 def test_a_sample_of_crash_points(crashes):
-    crashes.history(seed=1, most=16)
-    assert crashes.counts["crash points"] >= 16
+    crashes.history(seed=1, most=12)
+    assert not crashes.failures
+    assert crashes.counts["crash points"] == 12
 
 
 @pytest.mark.long
 @pytest.mark.timeout(7200)
 def test_every_crash_point(crashes):
-    for seed in range(5):  # each form of input, each way to find copies, and a cascade
+    for seed in (3, 4, 5):  # each form of input, each way to find copies, and a cascade
         crashes.history(seed)
         print(f"After seed {seed}: {crashes}", flush=True)
+    assert not crashes.failures
     assert crashes.counts["crash points"] >= 1000

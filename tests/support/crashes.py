@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import traceback
 from collections import Counter
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, replace
@@ -46,6 +47,7 @@ class Crashes:
     def __init__(self, scratch, model, patch):
         self.folder, self.log, self.model = scratch / "job", scratch / "log", model
         self.out, self.work = self.folder / "out", []
+        self.failures = []  # the crash points after which something was wrong
         self.counts, self.done, self.redone, self.most_redone = Counter(), Counter(), Counter(), Counter()
         answer, scan, close = generate.answer, index.scan_shard, generate.Generator.close
 
@@ -75,13 +77,15 @@ class Crashes:
         restore(self.folder, {})
         clean = [self.run(job, watch=True) for job in nights(seed, self.folder, self.model, self.log)]
         self.whole_outputs = [run.ending["rows"] for run in clean]
+        totals = {row["total"].split()[0] for rows in self.whole_outputs for row in rows if row["total"]}
+        assert "whole" in totals, "No row got its answer from a retry of the task that reads another's."
         cases = [(night, point) for night, run in enumerate(clean) for point in run.points]
         for night, point in self.random.sample(cases, most) if most else cases:
             # A cascade samples all the rows that wait, so it may rightly end otherwise when two nights' rows do.
             late = (
                 night + 1 < len(clean) and self.random.random() < _LATE and "cascade" not in str(clean[0].job["tasks"])
             )
-            with _noted(f"Seed {seed}, night {night}: killed at `{point.call}`, resumed on night {night + late}"):
+            with self.noting(f"Seed {seed}, night {night}: killed at `{point.call}`, resumed on night {night + late}"):
                 self.crash(clean[night], point, clean[night + late])
 
     def crash(self, killed, point, clean):
@@ -93,7 +97,7 @@ class Crashes:
             self.count_redone(killed, point, resumed)
         if resumed.points:
             second = self.random.choice(resumed.points)
-            with _noted(f"The resumed run was killed at `{second.call}`"):
+            with self.noting(f"Killed at `{point.call}`, and the resumed run at `{second.call}`"):
                 self.resume(second, clean, watch=False)
             self.counts["killed again while resuming"] += 1
 
@@ -106,7 +110,8 @@ class Crashes:
         store = answers.AnswerStore(StateFolder(str(self.out), clean.job["output"]["state"]).answers)
         stored = {key for file in store.files() for key in store.read(file)["key"].to_pylist()}
         resumed = self.run(clean.job, watch)
-        assert resumed.ending == clean.ending
+        for name, value in clean.ending.items():
+            assert resumed.ending[name] == value, f"{name} is {resumed.ending[name]}, and not {value}."
         assert stored.isdisjoint(name for _, name in resumed.work), "A stored answer was generated again."
         assert len(set(resumed.work)) == len(resumed.work), "One run did the same work twice."
         return resumed
@@ -144,6 +149,15 @@ class Crashes:
         self.redone += again
         self.most_redone |= again
 
+    @contextmanager
+    def noting(self, case):
+        """One failure does not hide the others of a long run."""
+        try:
+            yield
+        except Exception:
+            self.failures.append(case)
+            print(case, traceback.format_exc(), sep="\n", flush=True)
+
     def __str__(self):
         lines = [", ".join(f"{name}: {count}" for name, count in self.counts.items())]
         for kind, count in self.done.items():
@@ -151,12 +165,3 @@ class Crashes:
                 f"{kind}: {self.redone[kind]} of {count} redone, at most {self.most_redone[kind]} for one kill"
             )
         return "\n".join(lines)
-
-
-@contextmanager
-def _noted(text):
-    try:
-        yield
-    except Exception as error:
-        error.add_note(text)
-        raise

@@ -133,6 +133,26 @@ def test_a_page_is_upright_and_drawn_at_the_size_asked_for(tmp_path):
     assert (page[:10] == (255, 0, 0)).all() and (page[10:] == 255).all()
 
 
+@pytest.mark.parametrize(("dpi", "height"), [((300, 300), 6), ((204, 196), 6), ((204, 98), 12)])
+def test_a_scanners_tiff_keeps_its_shape_and_a_fax_gets_it_back(tmp_path, dpi, height):
+    page = Image.fromarray(pixels(1)).convert("1")
+    read = Read(write(tmp_path / "a.TIF", tiff([page] * 2, dpi=dpi, compression="group4")), pages="each")
+    assert [opened(data).shape for (data,) in read.fetch()] == [(height, 8, 3)] * 2
+
+
+def test_a_mark_on_a_scan_parts_it_from_its_copy(tmp_path):
+    plain = pdf([encode(pixels(1, 64, 64), "JPEG")], page_keys="/Annots[]")
+    mark = "/Annots[<</Subtype/Square/Rect[9 9 12 12]/IC[0 0 0]>>]"
+    for name, data in {
+        "a": plain,
+        "b": plain + b"\n",
+        "c": pdf([encode(pixels(1, 64, 64), "JPEG")], page_keys=mark),
+    }.items():
+        write(tmp_path / f"{name}.pdf", data)
+    first, copy, marked = Read(tmp_path, pages="each").keys
+    assert first == copy != marked
+
+
 def test_a_long_file_is_cut_into_shards_that_stay(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_ROWS", 4)
     write(tmp_path / "long.pdf", pdf([text(number) for number in range(1, 11)]))

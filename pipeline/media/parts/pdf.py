@@ -16,6 +16,7 @@ from pipeline.media.parts.base import Address, Found, Size
 
 MOST_PIXELS = 25_000_000  # a larger page is drawn at a lower resolution
 _PROOF_PIXELS = 1 << 17
+_SCAN_BYTES = 1 / 32  # for each pixel, which a JPEG of one flat colour stays under
 _POINTS_AN_INCH = 72
 _BYTES_KEPT = 32 << 20  # PDFium keeps all that it has read until the document is closed
 _PAGES_KEPT = 250
@@ -64,23 +65,24 @@ class Pdf:
             self._pictures = list(_pictures_of(page))
             for picture in self._pictures:
                 check_pixels(*picture.get_px_size(), self._config)
-                self._bytes_read += raw.FPDFImageObj_GetImageDataRaw(picture, None, 0)
+                self._bytes_read += _bytes_of(picture)
             yield page
 
     def _key(self, page: pdfium.PdfPage, size: Size, text: str) -> str:
         """A small rendering shows the layout. The text and the pictures' own bytes hold the detail that it loses."""
-        proof = self._render(page, _with_area(*size, _PROOF_PIXELS))
+        is_scan = len(self._pictures) == 1 and _is_scan(self._pictures[0])
+        proof = self._render(page, _with_area(*size, _PROOF_PIXELS), raw.FPDF_RENDER_NO_SMOOTHIMAGE * is_scan)
         if self._pictures and proof.min() == 255:  # PDFium leaves out what it cannot decode
             self._pictures[0].get_bitmap()
         pictures = [hash_bytes(memoryview(picture.get_data())) for picture in self._pictures]
         return hash_values("page", size, hash_bytes(proof.data), text, pictures)
 
-    def _render(self, page: pdfium.PdfPage, size: Size) -> np.ndarray:
+    def _render(self, page: pdfium.PdfPage, size: Size, flags: int = 0) -> np.ndarray:
         """The library's own `render` takes one scale for both sides."""
         width, height = size
         pixels = np.full((height, width, 3), 255, np.uint8)
         bitmap = raw.FPDFBitmap_CreateEx(width, height, raw.FPDFBitmap_BGR, pixels.ctypes.data, 3 * width)
-        arguments = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
+        arguments = bitmap, page, 0, 0, width, height, 0, flags | raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
         raw.FPDF_RenderPageBitmap(*arguments)
         if self._document.formenv:
             raw.FPDF_FFLDraw(self._document.formenv, *arguments)
@@ -97,6 +99,16 @@ def _pictures_of(page: pdfium.PdfPage) -> Iterator[pdfium.PdfImage]:
             yield pdfium.PdfObject(item, page=page)
         elif kind == raw.FPDF_PAGEOBJ_FORM:
             waiting += [raw.FPDFFormObj_GetObject(item, at) for at in range(raw.FPDFFormObj_CountObjects(item))]
+
+
+def _is_scan(picture: pdfium.PdfImage) -> bool:
+    """Whether its detail is in its own bytes. That of a flat picture may be in a mask, which only smoothing shows."""
+    filters, least = picture.get_filters(), _SCAN_BYTES * math.prod(picture.get_px_size())
+    return "CCITTFaxDecode" in filters or ("DCTDecode" in filters and _bytes_of(picture) > least)
+
+
+def _bytes_of(picture: pdfium.PdfImage) -> int:
+    return raw.FPDFImageObj_GetImageDataRaw(picture, None, 0)
 
 
 def _with_area(width: float, height: float, area: float) -> Size:

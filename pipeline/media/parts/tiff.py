@@ -1,7 +1,7 @@
 """The pages of a TIFF. Each is the picture that it would be in a file of its own."""
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
@@ -42,7 +42,8 @@ class Tiff:
             raise RowError("undecodable", "the TIFF is cut short or damaged here, so any later pages are lost")
         self._image.seek(index)
         width, height = self._image.size
-        across, down = self._image.info.get("dpi", (1, 1))
+        tags = self._image.getexif()
+        across, down = (float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
         if down and _FAX_SHAPES[0] < across / down < _FAX_SHAPES[1]:
             height = round(height * across / down)
         pixels.check_pixels(width, height, self._config)

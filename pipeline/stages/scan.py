@@ -21,7 +21,7 @@ from pipeline.io.schemas import ROWS, USER_PREFIX
 from pipeline.io.text import printable
 from pipeline.media import image
 from pipeline.media.measures import MEDIA_INFO, measures_of
-from pipeline.media.parts import runs
+from pipeline.media.parts import part_of, runs
 from pipeline.records import MediaInfo, Shard
 from pipeline.sources.base import READ_FAULTS, Reader, Record, intact, is_damage
 from pipeline.sources.columns import conform_columns, unify_columns
@@ -145,11 +145,15 @@ def fetch_pixels(
 def _drawn(
     contents: Sequence[Content], infos: Sequence[MediaInfo], size_of: Callable[[MediaInfo], tuple[int, int]]
 ) -> list[bytes | np.ndarray] | RowError:
-    try:
-        pairs = ((content, info) for content, run in zip(contents, runs(infos), strict=True) for info in run)
-        return [each if isinstance(each, bytes) else each.draw(info, size_of(info)) for each, info in pairs]
-    except RowError as error:
-        return error
+    drawn: list[bytes | np.ndarray] = []
+    for content, run in zip(contents, runs(infos), strict=True):
+        for info in run:
+            try:
+                drawn.append(content if isinstance(content, bytes) else content.draw(info, size_of(info)))
+            except RowError as error:
+                part = part_of(info)
+                return RowError(error.code, f"{part and part.name}: {error}", error.transient)
+    return drawn
 
 
 def _fetch_files(

@@ -9,7 +9,7 @@ from pipeline.config.media import MediaConfig
 from pipeline.errors import ConfigError
 from pipeline.media.parts.video import Video
 from pipeline.sources.discovery import pieces
-from tests.sources.helpers import Read, jsonl, parquet, tar, write
+from tests.sources.helpers import Read, jsonl, parquet, pixels, tar, write
 from tests.support.parted import number_of, numbered, write_clip
 
 
@@ -47,6 +47,19 @@ def test_every_frame_of_open_groups_is_found_alone(tmp_path, suffix):
     found = [video.find(number / 10, True) for number in range(30)]
     assert len({each.key for each in found}) == 30
     assert [number_of(video.draw(each.address, each.size)) for each in found[::-1]] == list(range(30))[::-1]
+
+
+@pytest.mark.parametrize("coding", ["bframes=3:b-adapt=0:keyint=20", "intra-refresh=1:keyint=10"])
+@pytest.mark.parametrize("step", [1, 7, -7])
+def test_seeking_and_skipping_give_the_pixels_of_a_plain_decode(tmp_path, coding, step):
+    moving = (np.roll(pixels(1, 128, 96), at, 1) for at in range(40))
+    path = write_clip(tmp_path / "a.mp4", moving, **{"x264-params": f"{coding}:scenecut=0"})
+    with av.open(path) as file:
+        plain = [frame.to_ndarray(format="rgb24", interpolation="BICUBIC") for frame in file.decode(video=0)]
+    video = Video(str(path), MediaConfig())
+    for number in range(40)[::step]:
+        found = video.find(number / 10, True)
+        assert np.array_equal(video.draw(found.address, found.size), plain[number]), number
 
 
 def test_a_rate_a_range_and_segments(clip, monkeypatch):

@@ -43,6 +43,10 @@ class Part:
     def __str__(self) -> str:
         return f"{self.position};{','.join(map(str, self.address))};{'' if self.seconds is None else self.seconds}"
 
+    @property
+    def name(self) -> str:
+        return f"page {self.address[0]}" if self.seconds is None else f"at {self.seconds:g} s"
+
     @classmethod
     def parse(cls, digest: str) -> Part | None:
         if not (fragment := digest.partition("#")[2]):

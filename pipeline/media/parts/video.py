@@ -20,6 +20,7 @@ from pipeline.media.image.pixels import check_pixels
 from pipeline.media.parts.base import Address, Found, Size
 
 _MISSING_SECONDS = 0.5  # by which the packets may end before the length that the header states
+_RUN_UPS = (0, 1, 4, 16)  # a stream that is refreshed a strip at a time shows nothing for a while after a keyframe
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Video:
         self._scaler = VideoReformatter()
         self._frames: Iterator[av.VideoFrame] | None = None
         self._frame: av.VideoFrame | None = None
+        self._wanted = 0
 
     @property
     def length(self) -> float:
@@ -89,17 +91,27 @@ class Video:
 
     def _decode(self, keyframe: int, time: int) -> av.VideoFrame:
         """Goes on from the last frame if no keyframe lies between them, and seeks otherwise."""
-        frame, self._frame = self._frame, None
+        frame, self._frame, self._wanted = self._frame, None, time
         if frame is None or self._frames is None or not keyframe <= frame.pts <= time:
-            self._file.seek(keyframe, stream=self._stream)
-            self._frames = self._file.decode(self._stream)
-            frame = next(self._frames, None)
-        while frame is not None and frame.pts < time and not (frame.is_corrupt and frame.pts >= keyframe):
+            for seconds in _RUN_UPS:
+                self._frames = self._frames_from(keyframe - int(seconds / self._unit))
+                if (frame := next(self._frames, None)) and frame.pts <= time:
+                    break
+        while self._frames and frame and frame.pts < time and not (frame.is_corrupt and frame.pts >= keyframe):
             frame = next(self._frames, None)
         if frame is None or frame.pts != time or frame.is_corrupt:
             raise RowError("undecodable", "the video is damaged there")
         self._frame = frame
         return frame
+
+    def _frames_from(self, keyframe: int) -> Iterator[av.VideoFrame]:
+        """Only in H.264 is it safe to skip every frame that is marked as no other's reference."""
+        self._file.seek(keyframe, stream=self._stream)
+        for packet in self._file.demux(self._stream):
+            if self._codec.name == "h264":
+                is_passed = packet.pts is not None and packet.pts < self._wanted
+                self._codec.skip_frame = "NONREF" if is_passed else "DEFAULT"
+            yield from packet.decode()
 
     @functools.cached_property
     def _look(self) -> tuple[Size, str]:

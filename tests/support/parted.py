@@ -7,8 +7,6 @@ import av
 import numpy as np
 from PIL import Image
 
-COLOURS = {"red": (220, 20, 20), "green": (20, 180, 20), "blue": (20, 20, 220)}
-
 
 def text(words, size=24, x=20, y=100):
     """A page's content that shows these words."""

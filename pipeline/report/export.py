@@ -19,7 +19,7 @@ from pipeline.io import storage
 from pipeline.report.rows import column_values, count_skipped
 from pipeline.report.status import Settled, Snapshot
 from pipeline.tasks.earlier import EarlierAnswers, Known, SkipRow
-from pipeline.tasks.order import check_reads
+from pipeline.tasks.order import check_choices, check_reads
 from pipeline.tasks.prompts import TASKS, WHOLE_ROW, Condition
 
 _IN_MEMORY_BYTES = 128 << 20
@@ -73,8 +73,10 @@ class Selection:
         for name in sorted(ours - {TASKS, WHOLE_ROW}):
             require_column(name, known, "--where", "the output")
         names = known if WHOLE_ROW in ours else list(filter(None, found.values()))
+        choices = {name: task.get("choices") for name, task in tasks.items()}
+        check_choices(condition, choices)
         if TASKS in ours:
-            check_reads(condition, {name: task.get("choices") for name, task in tasks.items()})
+            check_reads(condition, choices)
             names = [*names, *tasks, *(f"{name}_info" for name in tasks)]
         for row in self.records(settled, names):
             answers = {TASKS: EarlierAnswers(tasks, partial(_known, row), 0)} if TASKS in ours else {}

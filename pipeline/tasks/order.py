@@ -48,10 +48,15 @@ def check_reads(template: Template, choices: Mapping[str, Sequence[str] | None])
     for name in reads:
         if not task_of(name, choices):
             raise ConfigError(f"{setting} reads tasks.{name}, which the job lacks; {_hint(name, list(choices))}")
-    for read, value in _comparisons(tree):
-        if read and (own := choices.get(read)) and value not in own:
+    check_choices(template, {f"{TASKS}.{name}": own for name, own in choices.items()})
+
+
+def check_choices(template: Template, choices: Mapping[str, Sequence[str] | None]) -> None:
+    """Refuse a comparison with a label that is no choice. A key of `choices` is a variable, or `tasks.NAME`."""
+    for name, value in _comparisons(_tree(template)):
+        if (own := choices.get(name)) and value not in own:
             raise ConfigError(
-                f"{setting} compares tasks.{read} with {value!r}, which is not one of its choices; "
+                f"{template.setting} compares {name} with {value!r}, which is not one of its choices; "
                 + _hint(str(value), list(own))
             )
 
@@ -77,8 +82,9 @@ def _reads(tree: nodes.Template) -> list[str]:
     return list(filter(None, map(_read, tree.find_all((nodes.Getattr, nodes.Getitem)))))
 
 
-def _comparisons(tree: nodes.Template) -> Iterator[tuple[str | None, object]]:
+def _comparisons(tree: nodes.Template) -> Iterator[tuple[str, object]]:
     for node in tree.find_all(nodes.Compare):
+        name = node.expr.name if isinstance(node.expr, nodes.Name) else f"{TASKS}.{_read(node.expr) or ''}"
         operand = node.ops[0]
         if isinstance(operand.expr, nodes.List | nodes.Tuple):
             values = operand.expr.items
@@ -86,7 +92,7 @@ def _comparisons(tree: nodes.Template) -> Iterator[tuple[str | None, object]]:
             values = [operand.expr] if operand.op in ("eq", "ne") else []
         for value in values:
             if isinstance(value, nodes.Const) and value.value is not None:
-                yield _read(node.expr), value.value
+                yield name, value.value
 
 
 def _hint(word: str, known: list[str]) -> str:

@@ -128,7 +128,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         value = super().getitem(obj, argument)
         is_method = callable(value) and not isinstance(value, Undefined)
-        return self.undefined(f"the value has no field {argument!r}") if is_method else value
+        is_missing = isinstance(value, StrictUndefined) and isinstance(obj, dict)  # Jinja would name its class
+        return self.undefined(f"the value has no field {argument!r}") if is_method or is_missing else value
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
         budget = _budget.get()

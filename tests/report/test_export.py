@@ -112,6 +112,8 @@ def test_mistakes_are_refused_before_anything_is_written(tars, tmp_path):
         ("kept", "captoin", "did you mean 'caption'"),
         ("kept", "tasks.knid == 'odd'", "did you mean 'kind'"),
         ("kept", "tasks.kind == 'Odd'", "not one of its choices"),
+        ("kept", "kind in ['odd', 'Even']", "compares kind with 'Even'.*did you mean 'even'"),
+        ("kept", "kind_info.probabilities.od > 0.5", "has no field 'od'"),
         ("kept", "kind ==", "--where is not"),
         ("kept", "kind > 1", "for any row"),
         ("in", None, "holds the job's input"),

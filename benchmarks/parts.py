@@ -61,7 +61,7 @@ def resolve(folder: Path, model: Path, settings: dict[str, Any]) -> ResolvedJob:
 
 
 def index_and_prepare(resolved: ResolvedJob, expected: int) -> None:
-    """All that a run does on CPUs for its media, up to the pixels that the encoder takes."""
+    """All that a run does on CPUs for its media, up to the pixels that the encoder takes. A pair of frames is two."""
     parts._hash_file.cache_clear()
     with tempfile.TemporaryDirectory() as scratch:
         state = StateFolder(scratch)
@@ -74,7 +74,8 @@ def index_and_prepare(resolved: ResolvedJob, expected: int) -> None:
                 grouper.make_items(grouper.drop_answered(grouper.read((number, index.asked_id))))
             ):
                 for parcel in MediaReader(state)(Order(0, resolved, "run", 64, [(shard, work.uri)])):
-                    prepared += sum(len(item.prepared) for item in Preparer(resolved, True)(parcel).items)
+                    items = Preparer(resolved, True)(parcel).items
+                    prepared += sum(each.data.shape[-1] // 3 for item in items for each in item.prepared)
     assert prepared == expected, (prepared, expected)
 
 

@@ -38,6 +38,7 @@ def launches():
     every_flag = [ROOT / "conf/smolvlm.yaml", "--name", "x" * 36, "--secret", "y", "--service-account", "n"]
     every_flag += ["--volume", "disk:/cache", "--volume", "disk:/data", "--deadline-hours", "0.5"]
     every_flag += ["--pull-secret", "first", "--pull-secret", "second", "--cache-gib", "5"]
+    every_flag += ["--set", "tasks.own={prompt: Why, model: {name: a/large}}"]
     for flags in OVERLAYS.values():
         found += [rendered(*job, *flags) for job in (every_flag, *([path] for path in (ROOT / "conf").glob("*.yaml")))]
     return found

@@ -205,12 +205,14 @@ def test_each_model_takes_one_turn_over_the_rows_that_need_it(job, tmp_path, oth
     assert summary.requests_generated == 28 and run_locally(job)[0].requests_generated == 0
 
 
+@pytest.mark.slow
 def test_a_task_takes_pictures_at_its_own_size_and_a_plan_counts_those_scaled_down(tmp_path):
     model = write_checkpoint("qwen3_5", tmp_path / "qwen")
     (tmp_path / "in").mkdir()
     Image.effect_noise((512, 512), 50).save(tmp_path / "in" / "page.png")
     tasks = {"glance": {"prompt": "Look.", "max_pixels": 256 * 256}, "read": {"prompt": "Look."}}
-    job = stand_in_job(tmp_path, model, tasks=tasks)
+    tasks = {name: task | {"max_tokens": 1} for name, task in tasks.items()}
+    job = stand_in_job(tmp_path, model, tasks=tasks, engine={"backend": "transformers"})
     plan = plan_locally(job)
     assert (plan.media_to_encode, plan.media_scaled_down) == (2, 1)
     _, [row] = run_locally(job)

@@ -160,6 +160,8 @@ class Generator:
                     raise item.error
                 result = await ask(request, media)
                 self._answered = True
+                if "error" in result and self._resolved.tasks[request.task].config.retry:
+                    counts["requests_to_retry"] += 1
                 counts["prompt_tokens"] += result["prompt_tokens"]
                 counts["completion_tokens"] += result["completion_tokens"]
             except RowError as error:

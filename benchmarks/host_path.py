@@ -1,7 +1,8 @@
 """What the host's cores spend on one of Inkling's pictures and clips before its tower: python -m benchmarks.host_path
 
 Each is decoded, prepared and packed for the encoder as in a job, on one core. The inputs are those of
-`benchmarks.encoder_pass`. Prints a line of JSON for each kind, with the bytes that then have to be moved.
+`benchmarks.encoder_pass`. Prints a line of JSON for each kind, with the bytes that then have to be moved. Pictures are
+also enlarged with Pillow, as the stock processor does it and as mmpipe does where torch has no Lanczos filter.
 """
 
 import json
@@ -11,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from unittest import mock
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -19,7 +21,7 @@ from benchmarks.photos import jpegs
 from pipeline.config.media import MediaConfig
 from pipeline.config.model import ModelConfig
 from pipeline.media import decode, identify
-from pipeline.models import open_family
+from pipeline.models import open_family, pixels
 from pipeline.models.base import Family
 from pipeline.stages.parcels import pack
 from tests.support.checkpoints import write_checkpoint
@@ -54,6 +56,8 @@ def main() -> None:
         family = open_family(ModelConfig(str(write_checkpoint("inkling", Path(folder)))))
         for kind, make in (("image", jpegs), ("audio", clips)):
             print(json.dumps({"kind": kind} | measure(family, make(WARM_UP + ITEMS))))
+        with mock.patch.object(pixels, "resize", pixels.resize_with_pillow):
+            print(json.dumps({"kind": "image, with Pillow"} | measure(family, jpegs(WARM_UP + ITEMS))))
 
 
 if __name__ == "__main__":

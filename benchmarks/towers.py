@@ -57,13 +57,14 @@ def failures(name: str, result: dict) -> list[str]:
 
 def show(report: dict) -> None:
     rates = ["stock_eager", "stock_compiled", "ours", "runner"]
-    headings = ["share (target)", "error / stock's", "warm-up s", "peak GiB"]
+    headings = ["times stock", "share (target)", "error / stock's", "warm-up s", "peak GiB"]
     table = Table("tower", *(f"{side.replace('_', ' ')} /s" for side in rates), *headings, title=report["gpu"])
     for name, result in report["towers"].items():
         rate, error = result["items_per_second"], result["error"]
         table.add_row(
             name,
             *(f"{rate[side]:,.0f}" if side in rate else "" for side in rates),
+            f"{rate['ours'] / max(rate['stock_eager'], rate.get('stock_compiled', 0)):.2f}",
             f"{result['share_of_matmul']['ours']:.0%} ({result['target']:.0%})" if result["target"] else "",
             f"{error['ours'] / error['stock']:.2f}",
             f"{result['warm_up_seconds']:.1f}",

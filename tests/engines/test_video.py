@@ -5,21 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.checks.agreement import TOLERANCES
-from pipeline.checks.local_answers import Case, answer_cases, make_prompts
+from pipeline.checks.local_answers import Case, answer_cases
 from pipeline.checks.preview import preview_rows
 from pipeline.config.jobfile import load_job
 from pipeline.media.frame_pairs import paired_infos
-from tests.engines.support import (
-    PROBE,
-    assert_agree,
-    assert_swaps_show,
-    generate_all,
-    in_float32,
-    spec_for,
-    split_answers,
-    tiny_family,
-)
+from tests.engines.support import assert_agree, assert_swaps_show, spec_for, tiny_family
 from tests.engines.videos import frames, video_case, video_cases
 from tests.support.jobs import stand_in_job
 from tests.support.local import run_locally
@@ -41,23 +31,6 @@ def test_clips_match_transformers_from_pixels_to_tokens(tmp_path, name, settings
     assert "<0.2 seconds><1.2 seconds>What moves?" in family.decode(ours[0].prompt_ids)
     assert_agree(ours, stock, 1e-3)
     assert_swaps_show(ours, stock, 0.02)
-
-
-@pytest.mark.vllm
-@pytest.mark.long
-@pytest.mark.parametrize("embedded", [True, False], ids=["pool", "engine"])
-@pytest.mark.parametrize(("name", "dtype"), [("qwen3_vl", "float32"), ("qwen3_5", "bfloat16")])
-def test_vllm_takes_them_in_either_encoder_mode(host, tmp_path, name, dtype, embedded):
-    family, cases = tiny_family(name, tmp_path, dtype, SMALL), video_cases()
-    spec = spec_for("vllm", PROBE, embedded=embedded, max_media=8, stock_video=not embedded)
-    host.start(family, spec)
-    if embedded:
-        ours = split_answers(host, family, cases)
-    else:
-        ours = host.run(generate_all, make_prompts(family, spec, cases), cases)
-    stock = answer_cases(in_float32(family), STOCK, cases)
-    assert_agree(ours, stock, TOLERANCES[dtype])
-    assert_swaps_show(ours, stock, TOLERANCES[dtype], order=dtype == "float32")
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from tests.engines.support import (
     usual_cases,
 )
 from tests.engines.taps import without_tap
+from tests.engines.videos import video_cases
 from tests.support.checkpoints import write_adapter
 
 pytestmark = pytest.mark.vllm
@@ -52,6 +53,12 @@ class TestQwen:
         ours, stock = split_answers(host, family, usual_cases()), answer_cases(in_float32(family), STOCK, usual_cases())
         assert_agree(ours, stock, BF16)
         assert_swaps_show(ours, stock, BF16)
+
+    def test_clips_match_stock(self, host, served):
+        family, _ = served
+        ours, stock = split_answers(host, family, video_cases()), answer_cases(in_float32(family), STOCK, video_cases())
+        assert_agree(ours, stock, BF16)
+        assert_swaps_show(ours, stock, BF16, order=False)
 
     def test_answers_and_positions_survive_a_primed_prefix_that_covers_the_image(self, host, served):
         family, spec = served
@@ -110,11 +117,12 @@ def test_qwen_with_experts(host, tmp_path):
     ],
 )
 def test_qwen_vl_matches_stock_although_each_image_spans_several_steps(host, tmp_path, name, options):
-    family, cases = tiny_family(name, tmp_path, **options), usual_cases()
+    family = tiny_family(name, tmp_path, **options)
     host.start(family, spec_for("vllm", PROBE | {"max_num_batched_tokens": 48}))
-    ours, stock = split_answers(host, family, cases), answer_cases(family, STOCK, cases)
-    assert_agree(ours, stock, 0.02)
-    assert_swaps_show(ours, stock, 0.02)
+    for cases in [video_cases()] * family.pairs_frames + [usual_cases()]:
+        ours, stock = split_answers(host, family, cases), answer_cases(family, STOCK, cases)
+        assert_agree(ours, stock, 0.02)
+        assert_swaps_show(ours, stock, 0.02)
     if name == "qwen3_vl":
         (prompt,) = make_prompts(family, SPEC, cases[:1])
         wrong = host.run(generate_all, [without_tap(family, prompt, tap) for tap in range(3)], cases[:1] * 3)

@@ -22,13 +22,14 @@ from tests.engines.support import (
     tiny_family,
     usual_cases,
 )
+from tests.engines.videos import video_cases
 
 pytestmark = pytest.mark.vllm
 SPEC = spec_for("vllm", PROBE, embedded=False)
 
 
 def stock_answers(host, family, cases):
-    host.start(family, SPEC)
+    host.start(family, replace(SPEC, stock_video=family.pairs_frames))
     (model,) = host.run(describe_model)
     assert model["module"].startswith("vllm.")
     assert list(filter(TOWER.search, model["parameters"]))
@@ -53,6 +54,12 @@ def test_size_settings_hold_and_text_stays_text(host, tmp_path, name, dtype, set
     stock = stock_answers(host, family, cases)
     assert_agree(split, stock, TOLERANCES[dtype])
     assert_swaps_show(split, stock, TOLERANCES[dtype])
+    if family.pairs_frames:
+        clips = video_cases()
+        ours = host.run(generate_all, make_prompts(family, SPEC, clips), clips)
+        reference = answer_cases(in_float32(family), spec_for("transformers", embedded=False), clips)
+        assert_agree(ours, reference, TOLERANCES[dtype])
+        assert_swaps_show(ours, reference, TOLERANCES[dtype], order=dtype == "float32")
 
 
 def test_a_model_without_a_family_of_ours(host, tmp_path):

@@ -28,14 +28,14 @@ def video_case(*parts):
 
 
 def video_cases():
-    """As in `usual_cases`, the first two differ only in their pixels, and the next two in the order of theirs."""
-    a, b, c, d = frames(4)
+    """As in `usual_cases`, the first two differ only in each pair's second frame, and the next two in their order."""
+    (a, b, c, d), cup = frames(4), photo("coffee", (160, 96))
     tall = dict(zip([9.5, 10.25, 71.04], frames(3, (70, 130)), strict=True))
     return [
         video_case({0.0: a, 0.5: b, 1.0: c, 1.5: d}, "What moves?"),
-        video_case({0.0: a, 0.5: a, 1.0: c, 1.5: c}, "What moves?"),
-        video_case({0.0: a, 0.5: c}, "Which way?"),
-        video_case({0.0: c, 0.5: a}, "Which way?"),
+        video_case({0.0: a, 0.5: cup, 1.0: c, 1.5: 255 - cup}, "What moves?"),
+        video_case({0.0: a, 0.5: 255 - cup}, "Which way?"),
+        video_case({0.0: 255 - cup, 0.5: a}, "Which way?"),
         video_case("Before.", a, "Between.", tall, {2.0: a, 3.0: b, 4.0: c, 5.0: d}, b, "And after?"),
         video_case({3.25: a}, "One frame."),
     ]

@@ -16,6 +16,8 @@ nav:
       - how-to/label.md
       - how-to/extract.md
       - how-to/classify-then-extract.md
+      - how-to/documents.md
+      - how-to/video.md
       - how-to/cascade.md
       - how-to/evaluate.md
       - how-to/recaption.md

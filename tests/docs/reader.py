@@ -20,7 +20,7 @@ from pipeline.planning.placement import Cluster, place
 from tests.support.local import run_locally
 
 ROOT = Path(__file__).parents[2]
-MODELS = re.compile(r"HuggingFaceTB/SmolVLM-256M-Instruct|Qwen/Qwen3\.5-0\.8B")
+MODELS = re.compile(r"HuggingFaceTB/SmolVLM(?:-256M|2-256M-Video)-Instruct|Qwen/Qwen3\.5-0\.8B")
 LARGER = "HuggingFaceTB/SmolVLM-500M-Instruct"
 BUCKET = "s3://my-bucket/"
 # A block, with the file's name if the sentence before it ends in one; or a table of output rows.

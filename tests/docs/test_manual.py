@@ -101,6 +101,19 @@ def test_classify_then_extract(follow):
     assert len(rows) == 8 and sorted(asked) == sorted(source for source, *_ in receipts)
 
 
+def test_documents(follow):
+    [rows] = follow("docs/how-to/documents.md").outputs
+    assert column(rows, "page") == [1, 2, 3] * 2
+    assert [answer is None for answer in column(rows, "text")] == [False, False, True] * 2
+    assert "<!-- page 2" in Path("text/march.pdf.md").read_text()
+
+
+def test_video(follow):
+    [rows] = follow("docs/how-to/video.md").outputs
+    assert column(rows, "frame_times") == [[0.5, 1.5, 2.5, 3.5], [4.5, 5.5, 6.5, 7.5]]
+    assert len(list(Path("frames").glob("*.png"))) == 8
+
+
 @pytest.mark.long
 def test_cascade(follow):
     [counts] = follow("docs/how-to/cascade.md").queries

@@ -4,6 +4,10 @@ UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 PYTEST := $(BIN)/pytest --ignore=tests/gpu
 # Passed to pytest, as in: make test ARGS=tests/driver
 ARGS ?=
+# Tests that start Ray or vLLM run one at a time, and the others on two cores. Status 5 means that ARGS chose none.
+ALONE := ray or vllm
+PAIRED := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
+OR_NONE := || [ $$? = 5 ]
 
 .PHONY: install demo test test-all test-gpu quick lint
 
@@ -14,7 +18,8 @@ demo: .venv/.demo
 
 test: .venv/.installed
 	$(BIN)/python -m compileall -q pipeline tests
-	$(PYTEST) -m "not long" $(ARGS)
+	$(PAIRED) -m "not long and not ($(ALONE))" $(ARGS) $(OR_NONE)
+	$(PYTEST) -m "not long and ($(ALONE))" $(ARGS) $(OR_NONE)
 
 test-all: .venv/.installed
 	$(PYTEST) $(ARGS)
@@ -23,7 +28,7 @@ test-gpu: .tools/gpu/.installed
 	.tools/gpu/bin/pytest -m gpu -n 8 tests/gpu $(ARGS)
 
 quick: .venv/.installed
-	$(PYTEST) -m "not ray and not vllm and not weights and not s3 and not kubernetes and not browser and not slow" $(ARGS)
+	$(PAIRED) -m "not ray and not vllm and not weights and not s3 and not kubernetes and not browser and not slow" $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

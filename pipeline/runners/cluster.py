@@ -64,6 +64,11 @@ def refuse_other_rays() -> None:
 def _join() -> None:
     try:
         ray.init(include_dashboard=False)
+    except ConnectionError as error:
+        raise MmpipeError(
+            "The Ray cluster that RAY_ADDRESS names, or else the last one started on this machine, cannot be joined: "
+            f"set RAY_ADDRESS to one that runs, or to `local` for a new one. Ray says: {' '.join(str(error).split())}"
+        ) from None
     except RuntimeError as error:
         if not str(error).startswith("Version mismatch"):  # Ray gives it no type of its own
             raise

@@ -8,8 +8,9 @@ pytestmark = [pytest.mark.ray, pytest.mark.s3]
 
 KILLS = {"kill_driver": 1, "kill_engine": 1, "kill_encoder": 1, "kill_task": 1, "replace_node": 1}
 SHORT = KILLS | {"outage": 1, "lost_reply": 1, "throttle": 1, "full_disk": 1}
-FULL = {"kill_driver": 3, "kill_engine": 10, "kill_encoder": 4, "kill_task": 14, "replace_node": 3, "lose_node": 1}
-FULL |= {"outage": 53, "lost_reply": 53, "throttle": 56, "full_disk": 3}
+# The full soak is this many, 105, for each of two seeds.
+FULL = {"kill_driver": 2, "kill_engine": 5, "kill_encoder": 2, "kill_task": 6, "replace_node": 2, "lose_node": 1}
+FULL |= {"outage": 28, "lost_reply": 28, "throttle": 29, "full_disk": 2}
 HELD = 32  # requests that two engines can have answered and not yet stored or handed on
 
 
@@ -29,7 +30,7 @@ def test_the_clean_run_is_right(chaos, oracle):
     [
         pytest.param(2, SHORT, "s3", id="short"),
         pytest.param(1, KILLS | {"full_disk": 1}, "folder", id="folder", marks=pytest.mark.long),
-        pytest.param(3, FULL, "s3", id="full", marks=[pytest.mark.long, pytest.mark.timeout(2400)]),
+        *(pytest.param(seed, FULL, "s3", id=f"full{seed}", marks=pytest.mark.long) for seed in (3, 4)),
     ],
 )
 def test_nothing_is_lost_or_doubled(chaos, store, tmp_path, seed, faults, place):

@@ -2,10 +2,12 @@
 
 import itertools
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import ray
 from ray._private.utils import check_version_info
+from ray.exceptions import AuthenticationError
 
 from pipeline.config.nodes import ROLE_LABEL
 from pipeline.errors import ConfigError, MmpipeError
@@ -55,6 +57,13 @@ def test_a_cluster_of_another_version_is_refused_in_one_line(monkeypatch):
     theirs = {"ray_version": "2.55.1", "python_version": "3.12.1"}
     monkeypatch.setattr(ray, "init", lambda **_: check_version_info(theirs, "node 127.0.0.1"))
     with pytest.raises(ConfigError, match=r"the same Ray and Python\..* Ray: 2.55.1 Python: 3.12.1"):
+        join()
+
+
+@pytest.mark.parametrize("error", [ConnectionError("no\nanswer"), AuthenticationError("no answer")])
+def test_a_cluster_that_cannot_be_joined_is_one_line_with_a_way_out(monkeypatch, error):
+    monkeypatch.setattr(ray, "init", mock.Mock(side_effect=error))
+    with pytest.raises(MmpipeError, match=r"set RAY_ADDRESS .* `local`.* no answer"):
         join()
 
 

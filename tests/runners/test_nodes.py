@@ -52,8 +52,8 @@ def nodes(head):
 def start(nodes, tmp_path_factory, cheap_model):
     with ExitStack() as stack:
 
-        def start(settings):
-            run = Run(tmp_path_factory.mktemp("run"), cheap_model, nodes, settings)
+        def start(settings, folder=None):
+            run = Run(folder or tmp_path_factory.mktemp("run"), cheap_model, nodes, settings)
             stack.enter_context(run.driver)
             return run
 
@@ -95,10 +95,15 @@ def test_a_job_goes_on_with_the_gpu_that_is_left(nodes, start):
 
 
 @pytest.mark.long
-def test_a_node_that_joins_gets_an_engine(nodes, start):
+def test_nodes_that_join_bring_more_readers_and_engines(nodes, start, tmp_path):
     nodes.add(1)
-    run = start(PIXELS)
-    run.wait(lambda: run.loads)
+    (gate := tmp_path / "readers").mkdir()
+    run = start(PIXELS, tmp_path)
+    run.wait(lambda: run.loads and any(gate.iterdir()))
+    assert len(list(gate.iterdir())) == 1
+    nodes.add(cpus=2)
+    run.wait(lambda: len(list(gate.iterdir())) == 2)
+    gate.rename(tmp_path / "open")
     nodes.add(2)
     run.wait(lambda: run.loads == 3)
     run.finish()

@@ -51,7 +51,7 @@ class Paced(StandIn):
 
     async def generate(self, prompt, sampling):
         if (self.signals / "slow").exists():
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(1)
         return await super().generate(prompt, sampling)
 
 

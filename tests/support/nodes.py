@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +20,8 @@ from pipeline.config.nodes import NODE_SETTINGS, ROLE_LABEL
 STORE_BYTES = 1 << 28
 # A node that has gone is given up after three seconds instead of a minute.
 QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+# All nodes share a few cores, where workers at Ray's low priority would starve behind every loop that polls.
+SHARED_CORES = {"RAY_worker_niceness": "0"}
 
 
 class Driver(subprocess.Popen):
@@ -35,7 +39,7 @@ class Driver(subprocess.Popen):
         return self._said.read_text()
 
     def finish(self, status=0):
-        assert self.wait(180) == status, self.said
+        assert self.wait(300) == status, self.said
 
     def kill(self):
         super().kill()
@@ -80,12 +84,14 @@ class Nodes:
 @contextmanager
 def head_node(environment=None, **more):
     """It runs no stage. The variables are for every node and driver."""
+    from ray._common.utils import reset_ray_address
     from ray.cluster_utils import Cluster
 
-    environment = NODE_SETTINGS | (environment or {})
+    environment = NODE_SETTINGS | SHARED_CORES | (environment or {})
     options = {"num_cpus": 0, "object_store_memory": STORE_BYTES, "labels": {ROLE_LABEL: "head"}}
     options |= {"include_dashboard": False, "env_vars": environment, "_system_config": QUICK}
     cluster = Cluster(True, head_node_args=options | more)
+    reset_ray_address()  # or a test that is killed leaves it for the next `ray.init()` on this machine to join
     try:
         yield Nodes(cluster, environment)
     finally:
@@ -117,9 +123,10 @@ def autoscaling(folder, groups):
     config |= {f"{part}setup_commands": [] for part in ("", "head_", "worker_")}
     (folder / "autoscaler.json").write_text(json.dumps(config))
     variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    variables |= NODE_SETTINGS | SHARED_CORES
     as_head = dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
     options = {"autoscaling_config": str(folder / "autoscaler.json"), "gcs_server_port": port}
-    with mock.patch.dict(os.environ, variables | as_head | NODE_SETTINGS), head_node(**options) as nodes:
+    with mock.patch.dict(os.environ, variables | as_head), head_node(**options) as nodes:
         for name in as_head:
             del os.environ[name]
         monitor = psutil.Process(nodes.cluster.head_node.all_processes["monitor"][0].process.pid)
@@ -148,6 +155,19 @@ def start_encoder_on_the_cpu(resolved, placement, coordinator):
     return wiring._start_encoder(resolved, on_cpu, coordinator)
 
 
+def held_at(gate, fetch):
+    """While that folder exists, each reader leaves a file in it and waits."""
+
+    def held(block, reader):
+        with suppress(FileNotFoundError):
+            (gate / uuid.uuid4().hex).touch()
+        while gate.exists():
+            time.sleep(0.1)
+        yield from fetch(block, reader)
+
+    return held
+
+
 if __name__ == "__main__":
     from pipeline.cli import main
     from pipeline.models.base import Family
@@ -157,4 +177,6 @@ if __name__ == "__main__":
     # Encoders take GPUs from Ray but compute on the CPU, and a tiny model divides among any number of ranks.
     wiring._start_encoder = nodes.start_encoder_on_the_cpu
     Family.check_parallel = lambda *_: None
+    if (gate := Path(sys.argv[2]).with_name("readers")).exists():
+        wiring._fetch = nodes.held_at(gate, wiring._fetch)
     sys.exit(main())

@@ -62,7 +62,7 @@ def _score_trees(prompts: Sequences, requests: Sequence[QueuedCall], logits: tor
     most = max(len(requests), _LEAST_BRANCHES)
     waiting: list[tuple[Sequences, list[_Branch]]] = []
 
-    def note(read: Sequences, branches: list[_Branch], logprobs: torch.Tensor) -> None:
+    def note(read: Sequences, branches: Sequence[_Branch], logprobs: torch.Tensor) -> None:
         children = []
         for (row, request, prefix), values in zip(branches, logprobs, strict=True):
             if values.isnan().any():

@@ -53,11 +53,14 @@ def paired_media(family: Family, infos: Sequence[MediaInfo], media: Sequence[Med
 
 
 def paired_tokens(family: Family, infos: Sequence[MediaInfo], tokens: tuple[int, ...]) -> tuple[int, ...]:
-    """From a SLOT for each frame to one for each pair. The template's markers stay around the whole clip."""
+    """From a SLOT for each frame to one for each pair. A pair's layout has markers of its own, so the template's go."""
     slots = [at for at, token in enumerate(tokens) if token == SLOT]
     for places, times in reversed(list(clips(family, infos))):
         if times:
-            tokens = tokens[: slots[places[0]]] + (SLOT,) * len(times[::2]) + tokens[slots[places[-1]] + 1 :]
+            before, after = tokens[: slots[places[0]]], tokens[slots[places[-1]] + 1 :]
+            if before[-1:] + after[:1] == family.picture_markers:
+                before, after = before[:-1], after[1:]
+            tokens = before + (SLOT,) * len(times[::2]) + after
     return tokens
 
 

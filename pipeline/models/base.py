@@ -103,6 +103,11 @@ class Family(ABC):
         """The arguments under which the stock processor lays media out as `layout` does."""
         return {}
 
+    @property
+    def picture_markers(self) -> tuple[int, ...]:
+        """The tokens before and after a picture in the chat template, if the family pairs frames."""
+        return ()
+
     def video_kwargs(self, frames: int) -> dict[str, Any]:
         """The same for the stock video processor, on an even number of frames, if the family pairs them."""
         return {}

@@ -29,6 +29,7 @@ def test_clips_match_transformers_from_pixels_to_tokens(tmp_path, name, settings
     family, cases = tiny_family(name, tmp_path, settings=settings), video_cases()
     ours, stock = answer_cases(family, spec_for("transformers"), cases), answer_cases(family, STOCK, cases)
     assert "<0.2 seconds><1.2 seconds>What moves?" in family.decode(ours[0].prompt_ids)
+    assert ours[0].prompt_ids.count(family.marker("<|vision_start|>")) == 2  # none around the whole clip
     assert_agree(ours, stock, 1e-3)
     assert_swaps_show(ours, stock, 0.02)
 

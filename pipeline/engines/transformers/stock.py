@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from pipeline.models.base import Family
     from pipeline.records import Completion, Message
 
+# Each pair of a clip's frames has its own markers. These releases keep the template's too, which 5.25 put right.
+_LEAVES_MARKERS_AROUND_CLIPS = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25)
+
 
 class StockModel:
     def __init__(self, family: Family, spec: EngineSpec) -> None:
@@ -68,6 +71,9 @@ class StockModel:
         if videos := media.get("videos"):
             own = self.family.video_kwargs(max(map(len, videos))) | {"video_metadata": media.pop("video_metadata")}
             options = {"images_kwargs": options, "videos_kwargs": own}
+            if _LEAVES_MARKERS_AROUND_CLIPS:
+                token = self.processor.video_token
+                text = text.replace(self.processor.vision_start_token + token + self.processor.vision_end_token, token)
         return self.processor(text=[text], add_special_tokens=not opened, return_tensors="pt", **media, **options)
 
     def answer(self, case: Case) -> Completion:

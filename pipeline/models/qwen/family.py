@@ -56,6 +56,10 @@ class Qwen(Family):
     def processor_kwargs(self) -> dict[str, Any]:
         return {} if self._as_generic else {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}
 
+    @property
+    def picture_markers(self) -> tuple[int, ...]:
+        return self.marker("<|vision_start|>"), self.marker("<|vision_end|>")
+
     def video_kwargs(self, frames: int) -> dict[str, Any]:
         size = {"shortest_edge": frames * self.min_pixels, "longest_edge": frames * self.max_pixels}
         return {"size": size, "do_sample_frames": False, "cap_pixels_per_frame": False}
@@ -72,7 +76,7 @@ class Qwen(Family):
             return Layout((self.media_tokens["image"],) * count, self.media_tokens["image"], grid)
         # To the language model and its M-RoPE, a pair is an image that follows its time.
         (token,), time = self.placeholder("video"), self.tokenizer.encode_plain(f"<{info.seconds:.1f} seconds>")
-        start, end = self.marker("<|vision_start|>"), self.marker("<|vision_end|>")
+        start, end = self.picture_markers
         return Layout((*time, start, *(token,) * count, end), token, grid)
 
     def prepare(self, media: np.ndarray, info: MediaInfo) -> Prepared:

@@ -47,4 +47,4 @@ def test_a_run_starts_while_a_dead_node_is_still_listed(chaos, tmp_path):
     lost, chaos.workers[0] = chaos.workers[0], None
     chaos.replace_nodes()
     chaos.nodes.lose(lost)
-    assert len(chaos.clean_run(str(tmp_path / "out"))) == 720
+    assert chaos.clean_run(str(tmp_path / "out"))["requests_redone"] == 0

@@ -19,6 +19,7 @@ import pytest
 from pipeline.io import storage
 from pipeline.stages import output
 from tests.support.jobs import save_job, stand_in_job, wait_for, write_shard
+from tests.support.local import run_locally
 from tests.support.nodes import head_node
 from tests.support.relay import relay_to
 from tests.support.stand_in import StandIn, requests_seen
@@ -61,7 +62,7 @@ class Finished(Exception):
 
 @contextmanager
 def soak(folder, model, store, shards):
-    """Each shard has 60 rows, of which 20 repeat pictures of the one before."""
+    """Each shard has 60 rows, of which 20 repeat pictures of the one before. The clean run takes one process."""
     for shard in range(shards):
         write_shard(folder / "shard.parquet", list(range(40 * shard, 40 * shard + 60)))
         storage.write_bytes(f"{store.uri}/{folder.name}/{shard}.parquet", (folder / "shard.parquet").read_bytes())
@@ -70,25 +71,27 @@ def soak(folder, model, store, shards):
     arguments = {"capacity": 4, "flush_seconds": 0.5, "signals": str(folder)}
     engine = {"backend": f"{__name__}:Paced", "replicas": [1, 2], "queue_mib": 64, "args": arguments}
     sections = {"input": {"uri": f"{store.uri}/{folder.name}"}, "encoder": {"mode": "pool"}}
+    _, reference = run_locally(stand_in_job(folder, model, **sections))
     job = save_job(folder, stand_in_job(folder, model, run=run, engine=engine, **sections))
     with relay_to(store.env["AWS_ENDPOINT_URL"]) as relay, head_node({"AWS_ENDPOINT_URL": relay.url}) as nodes:
-        yield Soak(nodes, relay, folder, job)
+        yield Soak(nodes, relay, folder, job, sorted(reference, key=lambda row: row["row_id"]))
 
 
 class Soak:
     """It plays the operator too, who runs a failed job again. Only a failing store or disk may fail one."""
 
-    def __init__(self, nodes, relay, folder, job):
+    def __init__(self, nodes, relay, folder, job, reference):
         self.nodes, self.relay, self.folder, self.job = nodes, relay, folder, job
         self.workers = [nodes.add(**shape) for shape in SHAPES]
-        self.jobs = 0
-        self.reference = self.clean_run(str(folder / "clean"))
+        self.jobs, self.reference = 0, reference
 
     def clean_run(self, uri):
+        self.cost = Counter()
         self.begin(uri)
         with self.driver:
             self.driver.finish()
-        return read_rows(uri)
+        self.check()
+        return dict(self.cost)
 
     def run(self, seed, faults, root):
         """Strike that many times with each kind of fault, in as many jobs as it takes. Returns what that cost.
@@ -114,7 +117,7 @@ class Soak:
                 self.wait(lambda: False)
             self.check()
             self.replace_nodes()
-        return dict(self.cost)
+        return dict(self.cost, seconds=round(time.monotonic() - self.started))
 
     def note(self, fault):
         """A fault waits for its victim, so each one that counts has hit something."""

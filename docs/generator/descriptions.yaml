@@ -6,6 +6,7 @@ columns:
   source: [string, "The row's file, as a path under the input's root."]
   source_row: [int64, "The row's number in that file, from 0."]
   media_keys: [list of string, A hash of each picture or clip in the row. Equal keys mean equal media.]
+  media_info: [list of struct, "The size, format and quality of each of them, with [`media.measure`](inputs.md#measuring-pictures)."]
   representative: [string, "The `row_id` of the first of the row's copies, in a job that [marks copies](copies.md)."]
   copies: [int64, "How many copies of the row there are, counting itself, in such a job."]
   NAME:
@@ -27,9 +28,12 @@ columns:
   error: [struct, "Null if every task succeeded, and otherwise the first error's [`code`](#error-codes) and `message`."]
 
 summary:
+  run_id: The run's id in the [history](failures.md#the-history-of-runs) that `mmpipe status` shows.
   shards: The shards in the whole input.
   rows: The rows in the whole input.
   rows_failed: The rows in the whole input that have an error.
+  rows_new: The rows that got their result in this run, or another result than they had.
+  rows_new_failed: The rows among those that have an error.
   rows_removed: The rows that [left the output](failures.md#removing-rows), or will, because they have left the input.
   files_skipped: The files and archive members in the whole input that are in no row, counted by suffix.
   media_refs: The pictures and clips in all rows of the whole input.
@@ -45,6 +49,8 @@ summary:
     For each task that has any, the whole input's rows that were `skipped`, the further attempts (`retried`), and a
     cascade's rows that stayed `cheap` or were `escalated`.
   requests_generated: The requests that the engines answered.
+  requests_failed: The requests that the engines were sent and did not answer.
+  requests_reused: The new rows' requests that a stored answer or another row's answer served.
   prompt_tokens: The tokens in the prompts of the requests that were generated, or would be.
   prompt_tokens_computed: The prompt tokens that were not found in a prefix cache. A plan estimates them.
   max_completion_tokens: The most tokens that a run's answers could take.
@@ -59,6 +65,12 @@ summary:
   seconds: The wall time of each step. `infer` includes loading the model, and overlaps the other steps.
   busy_seconds: What each part of `infer` would take alone. The engine's figure is its requests' time divided by its capacity.
   slowest_stage: The stage that took longest, by `seconds` and `busy_seconds`. The printed summary names the setting to change.
+  gpu_hours: The GPUs that the run's encoders and engines held, times the hours that they held them.
+  gpu_hours_per_million_rows: The same for each million new rows, or null if the run had no GPU or no new row.
+  gpu_hours_saved: What the reused requests would have taken, at this run's rate.
+  cost: "`gpu_hours` times `run.gpu_hour_price`, or null without a price."
+  cost_saved: The same for `gpu_hours_saved`.
+  stopped: Which [cap](failures.md#cost-and-caps) ended the run before its work was done, or null.
   shards_failed: Each shard that is unreadable, is damaged or lacks a column, with the reason.
   error: Why the exit status is 1, or null. If the run stopped early, the other fields cover only what it had reached.
   output: The output's folder.
@@ -96,13 +108,13 @@ errors:
   timeout: [The request took longer than `engine.request_timeout`., "Yes"]
   too_large: ["The row or its media is over a [limit](limits.md#limits-of-a-row).", "No"]
   too_slow: [Its page or frame took longer than `media.max_render_seconds`., Only if that happened after indexing]
-  undecodable: ["Its media is broken. The message names a PDF, a video or a web page for what it is.", "No"]
+  undecodable: ["Its media is broken. The message names a web page, or a PDF or video that the job does not read, for what it is.", "No"]
   unfinished_thought: [The model was still thinking when `max_tokens` ran out., "No"]
   unread_media: ["The row holds [media that was not read](inputs.md#media-that-is-missing-or-was-not-read).", "No"]
   unreadable: [The storage failed on its file., "Yes, unless the file is a picture's sidecar"]
   unsupported_media:
     - >-
-      The model cannot take media of this kind or shape, or the row holds a video, a PDF, decoded pixels or a TIFF of several
-      pages. Thumbnails, masks and reduced copies that are marked as such are not pages.
+      The model cannot take media of this kind or shape, or the row holds decoded pixels, a document without
+      `input.pages` or a video without `media.video`.
     - "No"
   unsupported_setting: ["A batch request sets a [field that is not supported](inputs.md#prompts-in-the-data).", "No"]

@@ -47,11 +47,12 @@ def render() -> str:
 
 
 def error_codes(package: Path) -> set[str]:
-    """Every code that is spelled out in a call of RowError."""
-    nodes = (node for path in package.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    """Every code that is spelled out in a call of RowError, or as a class's `_error_code`."""
+    nodes = [node for path in package.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    named = (node.value for node in nodes if isinstance(node, ast.Assign) and "_error_code =" in ast.unparse(node))
     calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("RowError"))
     codes = (code for call in calls for code in (*call.args[:1], *(k.value for k in call.keywords if k.arg == "code")))
-    return {text for code in codes for text in _spelled(code)}
+    return {text for code in (*codes, *named) for text in _spelled(code)}
 
 
 def _spelled(code: ast.expr) -> list[str]:

@@ -163,7 +163,8 @@ class ResolvedJob:
         tasks = self.tasks.values()
         if not any(task.config.retry or TASKS in task.prompter().variables for task in tasks):
             return 0
-        return sum(max(own.max_tokens or 0 for own in (task.config, *task.config.retry)) for task in tasks)
+        configs = [task.config for task in tasks]
+        return sum(max([own.max_tokens or 0, *(again.max_tokens or 0 for again in own.retry)]) for own in configs)
 
     @property
     def answer_weight(self) -> int:

@@ -54,12 +54,11 @@ class Follower:
 
     def follow(self, answers: pa.Table) -> list[tuple[int, Followed]]:
         """By shard."""
-        return [
-            (shard, self._follow(*self.shards[shard], own.select(ANSWERS.names)))
-            for shard, own in tables.split_by(answers, "shard")
-        ]
+        by_shard = tables.split_by(answers, "shard")
+        return [(shard, self._follow(shard, own.select(ANSWERS.names))) for shard, own in by_shard]
 
-    def _follow(self, indexed: Indexed, calibrations: dict[str, Calibration], answers: pa.Table) -> Followed:
+    def _follow(self, shard: int, answers: pa.Table) -> Followed:
+        indexed, calibrations = self.shards[shard]
         rows = tables.read_table(self.state.index_file(indexed.scan_id))
         requests = tables.read_table(self.state.index_file(indexed.asked_id)).replace_schema_metadata()
         if waiting := requests["task"].null_count:

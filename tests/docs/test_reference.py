@@ -21,14 +21,19 @@ def test_a_code_that_is_not_described_is_refused(tmp_path, monkeypatch):
         generate.render()
 
 
+@pytest.mark.slow
 def test_the_columns_are_those_of_a_job_that_has_them_all(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.png").write_bytes(picture(0))
     ask = {"prompt": "What is it?", "max_tokens": 2}
-    tasks = {"a": ask | {"choices": ["Yes", "No"]}, "b": ask | {"schema": {"type": "boolean"}, "thinking": True}}
+    model = {"name": str(write_checkpoint("qwen3_5", tmp_path / "model"))}  # it can think
+    tasks = {
+        "a": ask | {"choices": ["Yes", "No"], "cascade": {"model": model | {"max_pixels": 65536}}},
+        "b": ask | {"schema": {"type": "boolean"}, "thinking": True, "confidence": True},
+        "c": ask | {"confidence": True, "retry": {"max_tokens": 3}},
+    }
     job = {"input": {"uri": str(tmp_path / "in")}, "output": {"uri": str(tmp_path / "out")}, "tasks": tasks}
-    model = write_checkpoint("qwen3_5", tmp_path / "model")  # it can think
-    run_locally(job | {"model": {"name": str(model)}, "dedupe": {"near": "reuse"}})
+    run_locally(job | {"model": model, "media": {"measure": True}, "dedupe": {"near": "reuse"}})
 
     table = pq.read_table(tmp_path / "out").drop_columns("file_name")
     found = {field.name: field.type for field in table.schema if field.name.removesuffix("_info") not in tasks}
@@ -42,5 +47,5 @@ def in_words(kind):
     if pa.types.is_map(kind):
         return f"map of {kind.key_type} to {kind.item_type}"
     if pa.types.is_list(kind):
-        return f"list of {kind.value_type}"
+        return f"list of {in_words(kind.value_type)}"
     return "struct" if pa.types.is_struct(kind) else str(kind)

@@ -31,6 +31,14 @@ class _AsLoaded(GenerateJsonSchema):
         """Writes each section in its place, and not as a reference."""
         return super().generate_inner({key: value for key, value in schema.items() if key != "ref"})
 
+    def definitions_schema(self, schema: Any) -> dict[str, Any]:
+        """Likewise for a section that several others hold, such as a model."""
+        self._shared = {section["ref"]: section for section in schema["definitions"]}
+        return self.generate_inner(schema["schema"])
+
+    def definition_ref_schema(self, schema: Any) -> dict[str, Any]:
+        return self.generate_inner(self._shared[schema["schema_ref"]])
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 

@@ -7,9 +7,11 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+from pipeline.config.coordinates import Coordinates
 from pipeline.config.job import Job
 from pipeline.config.jobfile import load_job
 from pipeline.config.jobschema import job_schema
+from pipeline.config.steps import Cascade, Retry
 from pipeline.config.task import HiddenStatesConfig, TaskConfig
 from pipeline.errors import ConfigError
 from tests.ops.support import ROOT
@@ -17,6 +19,12 @@ from tests.ops.support import ROOT
 SCHEMA = job_schema()
 VALIDATOR = Draft7Validator(SCHEMA)
 LEAST = {"input": {"uri": "in"}, "output": {"uri": "out"}, "model": {"name": "a/b"}}
+NEEDED = {
+    "examples": {"prompt": "Is it?", "answer": "Yes"},
+    "model": {"name": "a/c"},
+    "coordinates": {"units": "0-1"},
+    "cascade": {"model": {"name": "a/small"}},
+}
 VALUES = [None, True, -1, 0, 1, 0.5, 5000, "word", [], ["a", "b"], [1, 2], [1, 2, 3], {}, {"a": {}}]
 
 
@@ -34,8 +42,7 @@ def settings(schema=SCHEMA, path=()):
 def with_value(tree, path, value):
     if not path:
         return value
-    least = {"prompt": "Is it?", "answer": "Yes"} if path[0] == "examples" else {}
-    return tree | {path[0]: with_value(tree.get(path[0], least), path[1:], value)}
+    return tree | {path[0]: with_value(tree.get(path[0], NEEDED.get(path[0], {})), path[1:], value)}
 
 
 def test_the_shipped_schema_is_current():
@@ -49,11 +56,17 @@ def test_the_shipped_jobs_pass_it(path):
     VALIDATOR.validate(yaml.safe_load(path.read_text()))
 
 
-def test_it_agrees_with_the_loader_on_every_key(monkeypatch):
-    job = load_job(LEAST)
-    for kind in (*map(type, vars(job).values()), Job, TaskConfig, HiddenStatesConfig):
-        if hasattr(kind, "__post_init__"):  # the rules between keys are not the schema's concern
+@pytest.fixture
+def _no_rules_between_keys(monkeypatch):
+    """They are not the schema's concern."""
+    sections = map(type, vars(load_job(LEAST)).values())
+    for kind in (*sections, Job, TaskConfig, HiddenStatesConfig, Retry, Cascade, Coordinates):
+        if hasattr(kind, "__post_init__"):
             monkeypatch.setattr(kind, "__post_init__", lambda _: None)
+
+
+@pytest.mark.usefixtures("_no_rules_between_keys")
+def test_it_agrees_with_the_loader_on_every_key():
     assert {("tasks", "name", "choices"), ("output", "state")} < dict(settings()).keys()
     disagreements = []
     for path, schema in settings():
@@ -69,6 +82,7 @@ def test_it_agrees_with_the_loader_on_every_key(monkeypatch):
     assert disagreements == []
 
 
+@pytest.mark.usefixtures("_no_rules_between_keys")
 def test_its_defaults_are_the_loaders():
     least = LEAST | {"tasks": {"name": {}}}
     defaults = [(path, schema["default"]) for path, schema in settings() if "default" in schema]

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.crashes import Crashes
 
+_SEEDS = (3, 4, 5)  # each form of input, each way to find copies, and a cascade
+
 
 @pytest.fixture
 def crashes(tmp_path, cheap_model, monkeypatch):
@@ -18,10 +20,10 @@ def test_a_sample_of_crash_points(crashes):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(7200)
-def test_every_crash_point(crashes):
-    for seed in (3, 4, 5):  # each form of input, each way to find copies, and a cascade
-        crashes.history(seed)
-        print(f"After seed {seed}: {crashes}", flush=True)
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("seed", _SEEDS)
+def test_every_crash_point(crashes, seed):
+    crashes.history(seed)
+    print(f"Seed {seed}: {crashes}")
     assert not crashes.failures
-    assert crashes.counts["crash points"] >= 1000
+    assert crashes.counts["crash points"] >= 1000 / len(_SEEDS)

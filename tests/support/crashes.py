@@ -1,5 +1,6 @@
 """Kills a job at every storage call, in one process, and checks that the next run ends as a clean one does."""
 
+import importlib.metadata
 import io
 import os
 import random
@@ -7,6 +8,7 @@ import traceback
 from collections import Counter
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, replace
+from functools import cache
 
 import pyarrow.parquet as pq
 
@@ -15,6 +17,7 @@ from pipeline.sources import discovery
 from pipeline.stages import generate, index, output
 from pipeline.state import answers
 from pipeline.state.folder import StateFolder
+from pipeline.tasks import prompts
 from tests.support.disk import restore, snapshot, watched
 from tests.support.local import run_locally
 from tests.support.nights import nights
@@ -70,6 +73,8 @@ class Crashes:
         patch.setattr(answers, "_MAX_SETS", 4)  # so that a small job merges answers, and has several bundles
         patch.setattr(discovery, "BUNDLE_FILES", 4)
         patch.setattr(os, "fsync", lambda _: None)
+        for module, name in ((prompts, "BoundedTemplate"), (importlib.metadata, "entry_points")):
+            patch.setattr(module, name, cache(getattr(module, name)))  # a quarter of such a small run's time
 
     def history(self, seed, most=None):
         """Resume each of the history's crash points, or a seeded sample of them."""

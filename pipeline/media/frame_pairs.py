@@ -34,7 +34,7 @@ def clips(family: Family, infos: Sequence[MediaInfo]) -> Iterator[tuple[range, l
     start, times = 0, list[float]()
     for at, info in enumerate(infos):
         part = part_of(info) if family.pairs_frames else None
-        seconds = part and part.seconds
+        seconds = part.seconds if part else None
         if at and not (part and part.position and seconds is not None):
             yield range(start, at), times
             start, times = at, []

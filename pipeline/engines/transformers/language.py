@@ -28,7 +28,8 @@ class LanguageModel:
         self.device = device
         if device.type != "cpu" and importlib.util.find_spec("accelerate"):
             options["device_map"] = device  # skips the copy in host memory
-        model, report = self.load(dtype=dtype, output_loading_info=True, **options)
+        # Newer releases would fetch kernels from the hub, and run them, unasked.
+        model, report = self.load(dtype=dtype, output_loading_info=True, use_kernels=False, **options)
         if missing := sorted(report["missing_keys"]):
             raise ConfigError(
                 f"{family.config.name} lacks {len(missing)} language-model weights, such as {missing[0]}."

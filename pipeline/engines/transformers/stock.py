@@ -26,9 +26,9 @@ _LEAVES_MARKERS_AROUND_CLIPS = tuple(map(int, transformers.__version__.split("."
 class StockModel:
     def __init__(self, family: Family, spec: EngineSpec) -> None:
         architecture = family.checkpoint.config["architectures"][0]
-        folder = family.checkpoint.folder()
+        folder, dtype = family.checkpoint.folder(), family.resolve_dtype(spec.device)
         self.family = family
-        model = getattr(transformers, architecture).from_pretrained(folder, dtype=family.resolve_dtype(spec.device))
+        model = getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, use_kernels=False)
         self.model = model.to("cuda" if spec.device == "gpu" else "cpu")
         self.model.generation_config = transformers.GenerationConfig()  # not the checkpoint's penalties
         self._adapters = {name: f"adapter{number}" for number, name in enumerate(spec.adapters)}

@@ -1,21 +1,27 @@
 """Qwen's true video input, against transformers' own video processor and model."""
 
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from pipeline.checks.local_answers import Case, answer_cases
 from pipeline.checks.preview import preview_rows
 from pipeline.config.jobfile import load_job
+from pipeline.config.model import ModelConfig
 from pipeline.media.frame_pairs import paired_infos
-from tests.engines.support import assert_agree, assert_swaps_show, spec_for, tiny_family
+from pipeline.models import open_family
+from tests.engines.support import assert_agree, assert_swaps_show, spec_for, tiny_family, usual_cases
 from tests.engines.videos import frames, video_case, video_cases
+from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import stand_in_job
 from tests.support.local import run_locally
 from tests.support.parted import write_clip
 from tests.support.stand_in import BACKEND, requests_seen
 
+PUBLISHED = os.environ.get("MMPIPE_PUBLISHED")
 STOCK = spec_for("transformers", embedded=False)
 SMALL = {"min_pixels": 8192, "max_pixels": 12_288}
 
@@ -32,6 +38,29 @@ def test_clips_match_transformers_from_pixels_to_tokens(tmp_path, name, settings
     assert ours[0].prompt_ids.count(family.marker("<|vision_start|>")) == 2  # none around the whole clip
     assert_agree(ours, stock, 1e-3)
     assert_swaps_show(ours, stock, 0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.skipif(not PUBLISHED, reason="MMPIPE_PUBLISHED is not set")
+@pytest.mark.parametrize(
+    ("name", "options", "model"),
+    [
+        ("qwen3_5", {}, "Qwen3.5-0.8B"),
+        ("qwen3_vl", {}, "Qwen3-VL-8B-Instruct"),
+        ("qwen3_vl", {"moe": True}, "Qwen3-VL-30B-A3B-Instruct"),
+        ("qwen2_5_vl", {}, "Qwen2.5-VL-7B-Instruct"),
+    ],
+)
+def test_pictures_and_clips_match_under_the_published_template(tmp_path, name, options, model):
+    write_checkpoint(name, tmp_path, **options)
+    (tmp_path / "chat_template.json").unlink(missing_ok=True)
+    (tmp_path / "chat_template.jinja").write_bytes(Path(PUBLISHED, model, "chat_template.jinja").read_bytes())
+    family = open_family(ModelConfig(str(tmp_path), dtype="float32", **SMALL))
+    for cases in (usual_cases(), video_cases()):
+        ours, stock = answer_cases(family, spec_for("transformers"), cases), answer_cases(family, STOCK, cases)
+        assert_agree(ours, stock, 1e-3)
+        assert_swaps_show(ours, stock, 0.02)
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 """A published checkpoint's own files, with tiny sizes, a small tokenizer and random weights."""
 
 import json
+import re
 import shutil
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints.parts import PATTERN, VOCAB_SIZE, write_json, write_tokenizer
 
@@ -33,6 +35,9 @@ def write(folder, published):
         if weight.ndim > 1:  # near unit size, so that every input moves the logits
             torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
     model.save_pretrained(folder)
+    path = folder / "model.safetensors"  # Gemma 3 was published with a level that transformers no longer saves
+    stored = {re.sub(r"^vision_tower\.", r"\g<0>vision_model.", name): x.clone() for name, x in load_file(path).items()}
+    save_file(stored, path, {"format": "pt"})
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
 

@@ -16,6 +16,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, run_command, save_job, stand_in_job, write_shard
 from tests.support.local import plan_locally, run_locally
 
+pytestmark = pytest.mark.slow
+
 KIND = {"prompt": "Kind? {{ hint }}", "choices": ["Receipt", "Letter"]}
 TOTAL = {"prompt": "Say total of {{ tasks.kind }} {{ number }}.", "when": "tasks.kind == 'Receipt'"}
 CHECK = {"prompt": "Say checked {{ tasks.total }}."}
@@ -52,7 +54,6 @@ def test_a_later_task_is_asked_of_exactly_the_rows_that_pass(job):
     assert run_locally(job)[0].requests_generated == 0
 
 
-@pytest.mark.slow
 def test_changing_a_later_task_asks_that_task_alone_and_those_that_read_it(job):
     run_locally(job)
     summary, rows = run_locally(job, {"tasks.check.prompt": "Say seen {{ tasks.total }}.", "run.update": True})
@@ -205,7 +206,6 @@ def test_each_model_takes_one_turn_over_the_rows_that_need_it(job, tmp_path, oth
     assert summary.requests_generated == 28 and run_locally(job)[0].requests_generated == 0
 
 
-@pytest.mark.slow
 def test_a_task_takes_pictures_at_its_own_size_and_a_plan_counts_those_scaled_down(tmp_path):
     model = write_checkpoint("qwen3_5", tmp_path / "qwen")
     (tmp_path / "in").mkdir()
@@ -219,7 +219,6 @@ def test_a_task_takes_pictures_at_its_own_size_and_a_plan_counts_those_scaled_do
     assert row["read_info"]["prompt_tokens"] - row["glance_info"]["prompt_tokens"] == 16 * 16 - 8 * 8
 
 
-@pytest.mark.slow
 def test_a_cascade_asks_the_large_model_where_the_small_one_is_unsure(job, tmp_path, other_model):
     """The small model is unsure, and wrong, on a quarter of the rows."""
     shutil.rmtree(tmp_path / "in")

@@ -2,7 +2,8 @@
 
 python -m benchmarks.parts [pages] [clips] [growth] [photos]
 
-Times are CPU seconds, with those of the decoding process. Each side runs three times in turn, and its best counts.
+Times are CPU seconds, with those of the decoding process. Each side of a ratio runs three times in turn, and its best
+counts. `growth` times each length once.
 """
 
 import argparse
@@ -158,15 +159,18 @@ def clips(root: Path, model: Path) -> None:
         )
 
 
-def cost(folder: Path, model: Path, settings: dict[str, Any], expected: int) -> tuple[float, float]:
-    """CPU seconds, and the peak MiB of this process and its decoder. For a fresh process."""
+def costs(inputs: list[tuple[Path, int]], model: Path, settings: dict[str, Any]) -> list[tuple[float, float]]:
+    """For each folder in turn, CPU seconds and the peak MiB so far of this fresh process and its decoder."""
     torch.set_num_threads(1)
-    resolved = resolve(folder, model, settings)
-    (seconds,) = best(lambda: index_and_prepare(resolved, expected))
-    statuses = (
-        Path(f"/proc/{each.pid}/status").read_text() for each in (psutil.Process(), *psutil.Process().children())
-    )
-    return seconds, sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
+    runs = [functools.partial(index_and_prepare, resolve(folder, model, settings), count) for folder, count in inputs]
+    runs[0]()  # for its imports
+    return [(cpu_seconds(run), peak_mebibytes()) for run in runs]
+
+
+def peak_mebibytes() -> float:
+    processes = psutil.Process(), *psutil.Process().children()
+    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes)
+    return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 
 def growth(root: Path, model: Path) -> None:
@@ -177,16 +181,13 @@ def growth(root: Path, model: Path) -> None:
 
     def video(folder: Path, times: int) -> int:
         write_clip(folder / "a.mp4", panning(0, 1200 * times, (320, 180)), 10, g="50")
-        return 24 * 4 * times
+        return 24 * 16 * times
 
-    segments = {"media.video": {"frames": 4, "segment_seconds": 5}}
+    segments = {"media.video": {"frames": 16, "segment_seconds": 5}}  # enough for the shorter one to fill a parcel
     for name, write, settings in (("200 pages", document, {"input.pages": "each"}), ("2 minutes", video, segments)):
-        costs = []
-        for times in (1, 10):
-            expected = write(folder := root / f"{name} {times}", times)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                costs.append(fresh.submit(cost, folder, model, settings, expected).result())
-        (short, low), (long, high) = costs
+        inputs = [(folder := root / f"{name} {times}", write(folder, times)) for times in (1, 10)]
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            (short, low), (long, high) = fresh.submit(costs, inputs, model, settings).result()
         print(f"ten times {name}: {long / short:.1f} times the {short:.2f} s, and {high:.0f} MiB after {low:.0f}")
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
 
 def hash_bytes(*parts: bytes | memoryview) -> str:
     """Hash the parts back to back. Only the last may vary in length, unless the others delimit themselves."""
@@ -14,4 +16,4 @@ def hash_bytes(*parts: bytes | memoryview) -> str:
 
 def hash_values(*values: object) -> str:
     """Hash JSON values. The order of a mapping's keys does not matter."""
-    return hash_bytes(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
+    return hash_bytes(_encode(values).encode())

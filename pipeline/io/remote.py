@@ -4,13 +4,12 @@ import contextlib
 import io
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeVar, cast
 
 from pipeline.errors import ConfigError
-from pipeline.io.uris import absolute, is_web, redact, scheme
+from pipeline.io.failures import LONGEST_WAIT, check_arrived, is_outage, translate, with_retries
+from pipeline.io.uris import absolute, is_web, scheme
 
 T = TypeVar("T")
 
@@ -24,57 +23,63 @@ _PACKAGES = {
     "hf": "huggingface-hub",
 }
 
-
-class StorageError(OSError):
-    """A store failed, and trying again did not help. The message holds no secret."""
-
-    transient = False  # an outage, as opposed to a refusal
+_http_timeout = 30.0
 
 
-def is_outage(error: BaseException) -> bool:
-    return isinstance(error, StorageError) and error.transient
-
-
-def with_retries(action: Callable[[], T], attempts: int, delay: float, worth_it: Callable[[Any], bool]) -> T:
-    """Try again after each error that is `worth_it`. The delay doubles each time, and varies a little."""
-    import tenacity
-
-    wait = tenacity.wait_exponential(delay) + tenacity.wait_random(-delay / 2, delay / 2)
-    stop, retry = tenacity.stop_after_attempt(attempts), tenacity.retry_if_exception(worth_it)
-    return tenacity.Retrying(wait=wait, stop=stop, retry=retry, reraise=True)(action)
+def set_http_timeout(seconds: float) -> None:
+    """How long this process waits for a web server that holds files."""
+    global _http_timeout
+    _http_timeout = seconds
 
 
 def walk(uri: str, wanted: Callable[[str], bool], depth: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each file's path under the folder, with what the store says of it."""
-    folder = _open_store(uri)[1].rstrip("/") + "/"
+    store, root = _open_store(uri)
+    top = root.rstrip("/") + "/"
+    in_one_stream = depth is None and scheme(uri) in _PACKAGES
 
-    def find(store: Any, path: str) -> dict[str, dict[str, Any]]:
-        if depth is None and scheme(uri) in _PACKAGES:  # these list a whole tree in one stream
-            return store.find(path, detail=True)
-        return _find(store, path, lambda inner: wanted(inner[len(folder) :].rstrip("/")), depth)
+    def entries(folder: str) -> list[dict[str, Any]]:
+        if scheme(uri) == "s3":
+            return _list_s3(uri, store, folder, "" if in_one_stream else "/")
+        if not in_one_stream:
+            return _retry(uri, lambda: store.ls(folder, detail=True))
+        found = _retry(uri, lambda: store.find(folder, detail=True))
+        return list(found.values()) if isinstance(found, dict) else []  # adlfs gives a file's bare name
 
-    with contextlib.suppress(FileNotFoundError):
-        for path, info in call(uri, find).items():
-            name = path[len(folder) :] if path.startswith(folder) else ""
-            if name and not name.endswith("/") and info["type"] == "file" and wanted(name):
-                yield name, info
+    # fsspec's own `find`, where it goes folder by folder, takes one that it fails to list for an empty one.
+    def visit(folder: str, levels: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
+        with contextlib.suppress(FileNotFoundError):
+            for info in entries(folder):
+                name = info["name"][len(top) :] if info["name"].startswith(top) else ""
+                if info["type"] == "file":
+                    if name and not name.endswith("/") and wanted(name):
+                        yield name, info
+                elif info["type"] == "directory" and info["name"].rstrip("/") != folder.rstrip("/"):  # noqa: SIM102
+                    if not in_one_stream and wanted(name.rstrip("/")) and levels != 1:
+                        yield from visit(info["name"], levels and levels - 1)
+
+    return visit(root, depth)
 
 
-def _find(store: Any, path: str, wanted: Callable[[str], bool], depth: int | None) -> dict[str, dict[str, Any]]:
-    """fsspec's own `find`, where it goes folder by folder, takes one that it fails to list for an empty one."""
-    found = {}
-    for info in store.ls(path, detail=True):
-        if info["type"] != "directory":
-            found[info["name"]] = info
-        elif info["name"].rstrip("/") != path.rstrip("/") and wanted(info["name"]) and depth != 1:
-            with contextlib.suppress(FileNotFoundError):
-                found |= _find(store, info["name"], wanted, depth and depth - 1)
-    return found
+def _list_s3(uri: str, store: Any, folder: str, delimiter: str) -> list[dict[str, Any]]:
+    """A page that fails is asked for again, where s3fs would lose the pages before it."""
+    bucket, _, key = folder.rstrip("/").partition("/")
+    request = {"Bucket": bucket, "Prefix": key and f"{key}/", "Delimiter": delimiter, **store.req_kw}
+    found: list[dict[str, Any]] = []
+    while True:
+        page = _retry(uri, lambda: store.call_s3("list_objects_v2", **request))
+        for each in page.get("Contents", ()):
+            found.append(each | {"name": f"{bucket}/{each['Key']}", "type": "file", "size": each["Size"]})
+        for each in page.get("CommonPrefixes", ()):
+            found.append({"name": f"{bucket}/{each['Prefix']}", "type": "directory"})
+        if not page.get("IsTruncated"):
+            return found
+        request["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def open_file(uri: str, buffer: int) -> BinaryIO:
     if is_web(uri):
-        return call(uri, _download)
+        return call(uri, lambda store, path: store.download(path))
     file = call(uri, lambda store, path: store.open(path, "rb", cache_type="none"))
     return cast(BinaryIO, io.BufferedReader(_RetryingReader(uri, file), buffer))
 
@@ -118,27 +123,6 @@ class _RetryingReader(io.RawIOBase):
         return _retry(self._uri, read)
 
 
-def _download(store: Any, path: str) -> BinaryIO:
-    """Web servers need not serve ranges."""
-    with contextlib.ExitStack() as cleanup:
-        copy = cleanup.enter_context(tempfile.TemporaryFile())
-        size = store.info(path)["size"]
-        with store.open(path, "rb", block_size=0, size=size) as source:
-            shutil.copyfileobj(source, copy, 1 << 20)
-        if size is None and not copy.tell():
-            raise ConnectionError("the download is empty, and the server does not say that the file is")
-        check_arrived(copy.tell(), size or 0)
-        copy.seek(0)
-        cleanup.pop_all()
-    return cast(BinaryIO, copy)
-
-
-def check_arrived(arrived: int, expected: int) -> None:
-    """A connection that closes early looks like the end of the file."""
-    if arrived < expected:
-        raise ConnectionError(f"the download ended after {arrived:,} of {expected:,} bytes")
-
-
 def _open_store(uri: str) -> tuple[Any, str]:
     import fsspec
 
@@ -162,8 +146,14 @@ def _open_store(uri: str) -> tuple[Any, str]:
         account = hash(tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
         options |= {"use_listings_cache": False, "config_kwargs": _s3_options(account)}
     elif is_web(uri):
-        options |= {"encoded": "%" in uri, "client_kwargs": {"trust_env": True}}
-    store = kind(**options)
+        from pipeline.io.web_store import WebStore
+
+        kind, options = WebStore, {"patience": _http_timeout, "encoded": "%" in uri}
+    elif name == "hf" and not uri.startswith("hf://buckets/"):
+        from pipeline.io.hub_store import HubStore
+
+        kind = HubStore
+    store = _retry(uri, lambda: kind(**options))
     store.invalidate_cache()
     return store, kind._strip_protocol(uri)
 
@@ -171,7 +161,7 @@ def _open_store(uri: str) -> tuple[Any, str]:
 def _s3_options(account: int) -> dict[str, Any]:
     return {
         "max_pool_connections": 32,
-        "retries": {"total_max_attempts": 1},  # s3fs and _retry both retry already
+        "retries": {"mode": "standard"},  # it repeats one request of an upload, where _retry repeats them all
         "user_agent_extra": f"mmpipe/{account % 0xFFFFFF:x}",
     }
 
@@ -185,37 +175,10 @@ def _retry(uri: str, action: Callable[[], T]) -> T:
     def attempt() -> T:
         try:
             return action()
-        except Exception as caught:
-            error = caught
-        # fsspec calls a URL missing whatever went wrong with it.
-        if is_web(uri) and isinstance(error, FileNotFoundError) and http_status(error) not in (404, 410):
-            error = cast(Exception, error.__cause__ or error)
-        if isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError):
-            raise type(error)(redact(uri))
-        failure = StorageError(f"{redact(uri)}: {redact(str(error)) or type(error).__name__}")
-        failure.transient = _may_recover(error)
-        raise failure
+        except Exception as error:
+            raise translate(uri, error) from None
 
-    return with_retries(attempt, ATTEMPTS, FIRST_DELAY, is_outage)
+    def worth_it(error: Any) -> bool:
+        return is_outage(error) and error.wait <= LONGEST_WAIT
 
-
-def http_status(error: BaseException | None) -> int | None:
-    """The HTTP status behind a client's error, if it has one."""
-    while error is not None:
-        response = getattr(error, "response", None)
-        if isinstance(response, dict):
-            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        for status in (getattr(error, "status", None), getattr(response, "status_code", None)):
-            if isinstance(status, int):
-                return status
-        error = error.__cause__
-    return None
-
-
-def _may_recover(error: Exception) -> bool:
-    if (status := http_status(error)) is not None:
-        return status in (408, 409, 429) or status >= 500
-    permanent = ("NoCredentialsError", "ProfileNotFound", "ParamValidationError", "FileExpired")
-    return type(error).__name__ not in permanent and not isinstance(
-        error, PermissionError | ValueError | TypeError | NotImplementedError
-    )
+    return with_retries(attempt, ATTEMPTS, FIRST_DELAY, worth_it, lambda error: error.wait)

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from pipeline.io import remote
-from pipeline.io.remote import StorageError
-from pipeline.io.remote import is_outage as is_outage
+from pipeline.io.failures import StorageError, check_arrived, http_status
+from pipeline.io.failures import is_outage as is_outage
+from pipeline.io.remote import set_http_timeout as set_http_timeout
 from pipeline.io.uris import absolute, is_local, join, redact, scheme
 from pipeline.io.uris import is_web as is_web
 
@@ -44,17 +45,19 @@ def read_head(uri: str, count: int, size: int = 0) -> bytes:
         size = describe(uri).size
         with open(absolute(uri), "rb") as file:
             return file.read(min(count, size))
-    if scheme(uri) != "s3":
+    if is_web(uri):
+        size = size or describe(uri).size
+    elif scheme(uri) not in ("s3", "hf"):  # these may be asked for more than a file holds
         count = size = min(count, describe(uri).size)
 
     def read(store: Any, path: str) -> bytes:
         try:
             data = store.cat_file(path, start=0, end=count) if count else b""
         except OSError as error:
-            if remote.http_status(error) != 416:  # an empty object has no range
+            if http_status(error) != 416:  # an empty object has no range
                 raise
             data = b""
-        remote.check_arrived(len(data), min(count, size))
+        check_arrived(len(data), min(count, size))
         return data
 
     return remote.call(uri, read)
@@ -75,7 +78,7 @@ def create_bytes(uri: str, data: bytes) -> bool:
         try:
             store.pipe_file(path, data, mode="create")
         except OSError as error:
-            if remote.http_status(error) == 412:
+            if http_status(error) == 412:
                 raise FileExistsError(path) from None
             raise
 

@@ -70,6 +70,7 @@ class Reader(ABC):
         self.resources = contextlib.ExitStack()
         self.types: dict[str, pa.DataType] = {}  # of the columns whose type the format declares
         self.partitions = read_partitions(source)
+        storage.set_http_timeout(config.http_timeout)
 
     def __enter__(self) -> Reader:
         return self

@@ -18,6 +18,7 @@ class Listing:
     files: dict[str, FileInfo] = field(default_factory=dict)  # by path under the root
     nearby: dict[str, FileInfo] = field(default_factory=dict)  # all that was seen, for sidecars
     hidden: set[str] = field(default_factory=set)  # the topmost names that were passed over as hidden
+    unreached: dict[str, OSError] = field(default_factory=dict)  # named files that an outage hid
     others_output: list[str] = field(default_factory=list)  # files that matched, but that another job wrote
     matches: Callable[[str], bool] = lambda name: True  # whether input.uri takes in this path
     whole_folder: bool = False

@@ -192,6 +192,8 @@ def test_temporary_failures_are_retried_and_lasting_ones_fail_the_shard(monkeypa
     ],
 )
 def test_a_store_that_cannot_be_used_says_what_to_do(monkeypatch, uri, hint):
+    for name in ("gs", "az"):  # fsspec remembers the classes that other tests have imported
+        monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, name, raising=False)
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     monkeypatch.setitem(sys.modules, "adlfs", None)
     with pytest.raises(ConfigError, match=hint) as caught:

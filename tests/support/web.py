@@ -8,6 +8,8 @@ import time
 
 class Request(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.headers.get("Expect") == "100-continue":  # S3's clients wait for this before they upload
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(f"{self.command} {self.path}")
         with contextlib.suppress(ConnectionError):

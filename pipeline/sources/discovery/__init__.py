@@ -16,7 +16,7 @@ from pipeline.records import Shard
 from pipeline.sources import base
 from pipeline.sources.cuts import Cutter
 from pipeline.sources.discovery.choice import Chooser
-from pipeline.sources.discovery.files import list_input
+from pipeline.sources.discovery.files import keep_unreached, list_input
 from pipeline.sources.discovery.lakes import keep_live_files
 from pipeline.sources.discovery.pieces import cut_long_files
 from pipeline.sources.filenames import count_suffixes, how_to_read, unread_media
@@ -45,13 +45,19 @@ def discover(
     media = media or MediaConfig()
     opened = opened_by(config, media)
     shown = printable(storage.redact(config.uri))
-    known = {
-        member["name"]: member.get("format", "folder")
+    storage.set_http_timeout(config.http_timeout)
+    read = [
+        member
         for shard in previous
-        for member in shard.detail.get("members", [{"name": source_of(shard), "format": shard.format}])
-    }
+        for member in shard.detail.get(
+            "members", [{"name": source_of(shard), "format": shard.format, "version": shard.version}]
+        )
+    ]
+    known = {member["name"]: member.get("format", "folder") for member in read}
     try:
         listing = list_input(config, skip, opened)
+        if listing.unreached:
+            keep_unreached(listing, {member["name"]: member["version"] for member in read})
         details = keep_live_files(listing, config)
         choice = Chooser(listing, config, known, details, opened).choose()
     except base.READ_FAULTS as error:

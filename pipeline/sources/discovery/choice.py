@@ -190,6 +190,10 @@ class Chooser:
         entry = self.listing.files[name]
         if is_media(name, self.opened):
             return "folder"
+        if name in self.listing.unreached:
+            if entry.version == storage.MISSING:
+                raise self.listing.unreached[name]
+            return self.known[name]
         if entry.version == storage.MISSING:
             return "parquet"  # any reader can report that it is missing
         if kind := format_of_contents(entry.uri, self.opened):

@@ -1,9 +1,10 @@
 """From `input.uri` to files: one file, a folder, a glob, a brace pattern, or a file that lists files."""
 
 import contextlib
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pipeline.config.input import InputConfig
 from pipeline.errors import ConfigError, MmpipeError
@@ -20,6 +21,8 @@ from pipeline.sources.prefetch import THREADS, map_prefetching
 
 LIST_SUFFIXES = ("txt", "list", "lst", "manifest")
 MOST_MISSING = 1000  # named files, if they also outnumber those that were found
+
+log = logging.getLogger(__name__)
 
 
 def list_input(config: InputConfig, skip: Sequence[str], opened: Opened = ()) -> Listing:
@@ -141,6 +144,19 @@ def look_up(uri: str) -> tuple[FileInfo, OSError | None]:
         return FileInfo(uri, 0, MISSING), error
 
 
+def keep_unreached(listing: Listing, versions: Mapping[str, str]) -> None:
+    """A file that an outage hides keeps the version that the last run read, and so its shards and its answers."""
+    kept = [name for name in listing.unreached if re.match(r"\d+-", versions.get(name, ""))]
+    for name in kept:
+        listing.files[name] = FileInfo(listing.files[name].uri, int(versions[name].partition("-")[0]), versions[name])
+    if kept:
+        log.warning(
+            "%s of the input's files cannot be reached, and are taken to be unchanged. The first is %s",
+            f"{len(kept):,}",
+            listing.unreached[kept[0]],
+        )
+
+
 def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
     """Look each file up. If too many are missing, stop and return the refusal."""
 
@@ -158,7 +174,8 @@ def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
 
     listing.named = True
     missing: list[str] = []
-    outages: list[OSError] = []
+    refusals: list[OSError] = []
+    too_many = False
     looked = map_prefetching(
         lambda each: (each[0], *look_up(each[1])), name_each(), lambda each: not storage.is_local(each[1])
     )
@@ -167,16 +184,20 @@ def _add_named(listing: Listing, uris: Iterable[str]) -> ConfigError | None:
             listing.files[name] = entry
             if error:
                 missing.append(name)
-                outages += [error] if storage.is_outage(error) else []
-            if len(outages) == len(listing.files) == THREADS:
+                if storage.is_outage(error):
+                    listing.unreached[name] = error
+                elif isinstance(error, storage.StorageError):
+                    refusals.append(error)
+            too_many = len(missing) > max(MOST_MISSING, len(listing.files) // 2)
+            if too_many or len(listing.unreached) == len(listing.files) == THREADS:
                 break
-            if len(missing) > max(MOST_MISSING, len(listing.files) // 2):
-                return ConfigError(
-                    f"Over {MOST_MISSING:,} of the files that input.uri names do not exist, starting with "
-                    f"{printable(missing[0])}: check the names, or use a glob."
-                )
-    if outages and len(missing) == len(listing.files):
-        raise outages[0]
+    if (too_many or len(missing) == len(listing.files)) and (causes := [*listing.unreached.values(), *refusals]):
+        raise causes[0]
+    if too_many:
+        return ConfigError(
+            f"Over {MOST_MISSING:,} of the files that input.uri names do not exist, starting with "
+            f"{printable(missing[0])}: check the names, or use a glob."
+        )
     return None
 
 

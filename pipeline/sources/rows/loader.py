@@ -16,7 +16,7 @@ from pipeline.config.media import MediaConfig
 from pipeline.errors import RowError
 from pipeline.io import storage
 from pipeline.io.keys import hash_bytes
-from pipeline.media import check_size
+from pipeline.media import check_size, identify
 from pipeline.media.containers import HEAD_BYTES, Opened, container_of_bytes, container_of_name, opened_by
 from pipeline.media.parts import PartedFile
 from pipeline.sources import cells
@@ -84,6 +84,8 @@ class Loader:
     def _load(self, reference: Reference) -> Content:
         if isinstance(reference, Blob):
             check_size(reference.size or 1, self._limits)
+            if reference.uri and reference.remote and not reference.size:  # its store did not say, or was down
+                return storage.read_head(reference.uri, self._limits.max_bytes + 1)
             return (reference.uri and self._without_reading(reference.uri)) or reference.read()
         if isinstance(reference, bytes):
             return reference
@@ -137,8 +139,12 @@ class Loader:
         from pipeline.sources.rows.web import UrlFetcher
 
         with self._lock:
-            self._fetcher = self._fetcher or UrlFetcher(self._config, self._limits.max_bytes)
+            self._fetcher = self._fetcher or UrlFetcher(self._config, self._limits.max_bytes, self._decode)
         return self._fetcher.get(url)
+
+    def _decode(self, data: bytes) -> object:
+        content = as_content(data, self._opened, self._limits)
+        return identify(content, self._limits) if isinstance(content, bytes) else content.length
 
 
 def as_content(data: bytes, opened: Opened, limits: MediaConfig) -> Content:

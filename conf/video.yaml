@@ -5,9 +5,6 @@ model: {name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct, max_tiles: 1}
 media:
   video: {frames: 4, segment_seconds: 4}
 tasks:
-  first:
-    prompt: "What color is the circle in the first frame?"
-    choices: [Red, Green, Blue]
-  last:
-    prompt: "What color is the circle in the last frame?"
-    choices: [Red, Green, Blue]
+  change:
+    prompt: "How does the color of the circle change in this video?"
+    max_tokens: 24

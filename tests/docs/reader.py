@@ -33,7 +33,8 @@ class Reader:
     """What the examples gave is left in its lists, for the checks that are particular to a page."""
 
     def __init__(self, model, capsys):
-        self._model, self._capsys = str(model), capsys
+        """With no `model`, the ones that a page names are downloaded."""
+        self._model, self._capsys = model and str(model), capsys
         self._files = {f"conf/{path.name}": path.read_text() for path in (ROOT / "conf").glob("*.yaml")}
         self._printed = ""
         self.outputs, self.placements, self.queries, self.manifests = [], [], [], []
@@ -48,7 +49,9 @@ class Reader:
                 getattr(self, f"_{example['language']}")(example["text"])
 
     def _local(self, text):
-        return MODELS.sub(self._model, text).replace(LARGER, f"{self._model}, dtype: bfloat16").replace(BUCKET, "")
+        if self._model:
+            text = MODELS.sub(self._model, text).replace(LARGER, f"{self._model}, dtype: bfloat16")
+        return text.replace(BUCKET, "")
 
     def _write_files(self, change=str):
         Path("conf").mkdir(exist_ok=True)

@@ -39,9 +39,9 @@ def follow(tmp_path, photos, cheap_model, capsys, monkeypatch):
     monkeypatch.setattr(flow, "Runner", LocalRunner)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
-    def follow(page, photos_at="photos"):
+    def follow(page, photos_at="photos", model=cheap_model):
         shutil.copytree(photos, photos_at)
-        reader = Reader(cheap_model, capsys)
+        reader = Reader(model, capsys)
         with dataflow.in_process():
             reader.follow(ROOT / page)
         return reader
@@ -112,6 +112,24 @@ def test_video(follow):
     [rows] = follow("docs/how-to/video.md").outputs
     assert column(rows, "frame_times") == [[0.5, 1.5, 2.5, 3.5], [4.5, 5.5, 6.5, 7.5]]
     assert len(list(Path("frames").glob("*.png"))) == 8
+
+
+@pytest.mark.weights
+@pytest.mark.long
+def test_the_real_model_reads_the_documents(follow):
+    [rows] = follow("docs/how-to/documents.md", model=None).outputs
+    assert column(rows, "kind")[1::3] == ["Letter", "Invoice"]
+    assert re.search(r"(?s)Office Records.*Total 42\.00", Path("text/march.pdf.md").read_text())
+    assert "Thank you for the ink" in Path("text/april.pdf.md").read_text()
+
+
+@pytest.mark.weights
+@pytest.mark.long
+def test_the_real_model_gives_the_answers_shown_for_the_clip(follow):
+    [rows] = follow("docs/how-to/video.md", model=None).queries
+    shown = re.findall(r"(?m)^\| \d \|.*", (ROOT / "docs/how-to/video.md").read_text())
+    for answers in (shown, [change for *_, change in rows]):  # their other words may turn on rounding
+        assert [re.findall(r"\b(?:red|green|blue)\b", each) for each in answers] == [["red", "blue"], ["green", "red"]]
 
 
 @pytest.mark.long

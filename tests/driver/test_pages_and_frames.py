@@ -3,6 +3,7 @@
 import functools
 import http.server
 import json
+import re
 import threading
 
 import av
@@ -202,8 +203,8 @@ def test_a_real_model_sees_what_changes_in_the_manuals_clip(tmp_path, monkeypatc
     exec(EXAMPLE.search((ROOT / "docs/how-to/video.md").read_text())["text"], {})
     with av.open("clips/circle.mp4") as file:
         frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
-    write_clip(tmp_path / "clips/reversed.mp4", frames[::-1])
-    finished = run_command("run", ROOT / "conf/video.yaml")
+    write_clip(tmp_path / "clips/reversed.mp4", frames[39::-1])
+    finished = run_command("run", ROOT / "conf/video.yaml", "--set", "media.video.end=4")
     assert finished.returncode == 0, finished.stderr
-    colours = [row[task] for row in read_output("out/video") for task in ("first", "last")]
-    assert colours == ["Red", "Blue", "Green", "Red", "Red", "Green", "Blue", "Red"]
+    colours = [re.findall(r"\b(?:red|green|blue)\b", row["change"]) for row in read_output("out/video")]
+    assert colours == [["red", "blue"], ["blue", "red"]]

@@ -25,7 +25,7 @@ _FORMATS = (
         VIDEO,
         "Video",
         "mp4 m4v mov mkv webm",
-        rb"\0...(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx |M4[AB] )|moov|wide\0)|....mdat|\x1a\x45\xdf\xa3",
+        rb"\0...(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx |M4[AB] )|moov|free|skip|wide\0)|....mdat|\x1a\x45\xdf\xa3",
     ),
     Format(DOCUMENT, "Pdf", "pdf", rb"(?!\xff\xd8|\x89PNG|PK).{0,200}%PDF-\d"),
 )

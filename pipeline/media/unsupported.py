@@ -6,8 +6,8 @@ from pipeline.media.containers import SETTINGS, container_of_bytes
 
 # MP4 and QuickTime, Matroska and WebM, AVI, Flash, Windows Media, and MPEG's two streams.
 _VIDEO = (
-    rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01"
-    rb"|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
+    rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\0...(free|skip)|\x1a\x45\xdf\xa3"
+    rb"|RIFF....AVI |FLV\x01|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
 )
 _OTHERS = (
     (rb"(?is).{0,200}<svg", "an SVG drawing"),

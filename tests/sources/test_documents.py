@@ -140,6 +140,18 @@ def test_a_scanners_tiff_keeps_its_shape_and_a_fax_gets_it_back(tmp_path, dpi, h
     assert [opened(data).shape for (data,) in read.fetch()] == [(height, 8, 3)] * 2
 
 
+@pytest.mark.parametrize("compression", ["raw", "group4"])
+def test_a_fax_that_is_stored_sideways_is_stretched_along_its_own_lines(tmp_path, compression):
+    page = Image.new("1", (8, 6), "white")
+    page.paste("black", (0, 0, 8, 3))
+    fax = tiff([page] * 2, dpi=(204, 98), tiffinfo={274: 6}, compression=compression)
+    read = Read(write(tmp_path / "a.tif", fax), pages="each")
+    for (data,) in read.fetch():
+        assert opened(data).shape == (8, 12, 3)
+        assert (opened(data)[:, :5] == 255).all() and (opened(data)[:, 7:] == 0).all()
+    assert read.codes == [None, None]
+
+
 def test_a_mark_on_a_scan_parts_it_from_its_copy(tmp_path):
     plain = pdf([encode(pixels(1, 64, 64), "JPEG")], page_keys="/Annots[]")
     mark = "/Annots[<</Subtype/Square/Rect[9 9 12 12]/IC[0 0 0]>>]"

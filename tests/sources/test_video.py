@@ -124,6 +124,12 @@ def test_clips_in_archives_columns_and_conversations(clip, tmp_path):
         assert Read(tmp_path / name).codes != [None]
 
 
+def test_an_old_quicktime_file_may_begin_with_padding(tmp_path):
+    data = write_clip(tmp_path / "a.mov", map(numbered, range(40))).read_bytes()
+    write(tmp_path / "a.mov", data.replace(b"ftyp", b"free", 1))
+    assert numbers_of(watch(tmp_path, frames=2)) == [[10, 30]]
+
+
 def test_bad_clips_are_named(clip, tmp_path):
     for name, options in (("a.mkv", None), ("b.mp4", None), ("c.mp4", {"movflags": "faststart"})):
         data = write_clip(tmp_path / name, map(numbered, range(200)), options=options).read_bytes()

@@ -64,7 +64,8 @@ class Pdf:
         with contextlib.closing(self._document[number - 1]) as page:
             self._pictures = list(_pictures_of(page))
             for picture in self._pictures:
-                check_pixels(*picture.get_px_size(), self._config)
+                width, height = picture.get_px_size()
+                check_pixels(width, height, self._config)
                 self._bytes_read += _bytes_of(picture)
             yield page
 

@@ -45,7 +45,10 @@ class Tiff:
         tags = self._image.getexif()
         across, down = (float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
         if down and _FAX_SHAPES[0] < across / down < _FAX_SHAPES[1]:
-            height = round(height * across / down)
+            if width == tags[ExifTags.Base.ImageWidth]:
+                height = round(height * across / down)
+            else:  # its orientation tag has turned it
+                width = round(width * across / down)
         pixels.check_pixels(width, height, self._config)
         return width, height
 

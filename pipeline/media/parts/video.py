@@ -35,6 +35,12 @@ class _Timeline:
     group_digests: list[str]
 
 
+@dataclass(frozen=True)
+class _Timed:
+    time: int
+    frame: av.VideoFrame
+
+
 class Video:
     def __init__(self, path: str, config: MediaConfig) -> None:
         self._path, self._config = path, config
@@ -58,8 +64,8 @@ class Video:
         self._codec.options = {"max_pixels": str(min(config.max_pixels, 2**31 - 1))}
         self._unit = self._stream.time_base or 1
         self._scaler = VideoReformatter()
-        self._frames: Iterator[av.VideoFrame] | None = None
-        self._frame: av.VideoFrame | None = None
+        self._frames: Iterator[_Timed] | None = None
+        self._last: _Timed | None = None
         self._wanted = 0
 
     @property
@@ -71,7 +77,7 @@ class Video:
         at = np.searchsorted(line.times, first + round(where / self._unit), "right") - 1
         time, packet = int(line.times[at]), int(line.packets[at])
         # A frame may be stored after the next keyframe, and is then made from both groups.
-        start = max(0, np.searchsorted(line.group_times, time, "right") - 1)
+        start = max(0, int(np.searchsorted(line.group_times, time, "right")) - 1)
         groups = line.group_digests[start : np.searchsorted(line.group_packets, packet, "right")]
         size, decoding = self._look
         key = hash_values("frame", size, decoding, groups, packet - int(line.group_packets[start]))
@@ -91,27 +97,27 @@ class Video:
 
     def _decode(self, keyframe: int, time: int) -> av.VideoFrame:
         """Goes on from the last frame if no keyframe lies between them, and seeks otherwise."""
-        frame, self._frame, self._wanted = self._frame, None, time
-        if frame is None or self._frames is None or not keyframe <= frame.pts <= time:
+        last, self._last, self._wanted = self._last, None, time
+        if last is None or self._frames is None or not keyframe <= last.time <= time:
             for seconds in _RUN_UPS:
                 self._frames = self._frames_from(keyframe - int(seconds / self._unit))
-                if (frame := next(self._frames, None)) and frame.pts <= time:
+                if (last := next(self._frames, None)) and last.time <= time:
                     break
-        while self._frames and frame and frame.pts < time and not (frame.is_corrupt and frame.pts >= keyframe):
-            frame = next(self._frames, None)
-        if frame is None or frame.pts != time or frame.is_corrupt:
+        while self._frames and last and last.time < time and not (last.frame.is_corrupt and last.time >= keyframe):
+            last = next(self._frames, None)
+        if last is None or last.time != time or last.frame.is_corrupt:
             raise RowError("undecodable", "the video is damaged there")
-        self._frame = frame
-        return frame
+        self._last = last
+        return last.frame
 
-    def _frames_from(self, keyframe: int) -> Iterator[av.VideoFrame]:
+    def _frames_from(self, keyframe: int) -> Iterator[_Timed]:
         """Only in H.264 is it safe to skip every frame that is marked as no other's reference."""
         self._file.seek(keyframe, stream=self._stream)
         for packet in self._file.demux(self._stream):
             if self._codec.name == "h264":
                 is_passed = packet.pts is not None and packet.pts < self._wanted
                 self._codec.skip_frame = "NONREF" if is_passed else "DEFAULT"
-            yield from packet.decode()
+            yield from (_Timed(frame.pts, frame) for frame in packet.decode() if frame.pts is not None)
 
     @functools.cached_property
     def _look(self) -> tuple[Size, str]:

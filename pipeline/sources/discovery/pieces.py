@@ -25,7 +25,8 @@ def cut_long_files(
     listing: Listing, members: Sequence[Member], cutter: Cutter, previous: Sequence[Shard]
 ) -> dict[str, list[Shard]]:
     """The shards of each member that is cut. A file that was in a bundle stays there."""
-    bundled, earlier = set(), defaultdict(list)
+    bundled: set[str] = set()
+    earlier: defaultdict[str, list[int]] = defaultdict(list)
     for shard in (shard for shard in previous if shard.format == "folder"):
         if "cut" in shard.detail:
             earlier[shard.detail["cut"]].append(shard.detail["start"])

@@ -43,7 +43,7 @@ class InputConfig:
     allow_hosts: tuple[str, ...] = setting((), "index", always=True)
     """The private hosts or networks that URLs in rows may point at."""
     http_timeout: float = setting(30.0, "nothing", gt=0)
-    """How many seconds one attempt to download one URL may take."""
+    """How many seconds one attempt to download a row's URL, or each 64 KiB of a shard on a web server, may take."""
     http_per_host: int = setting(8, "nothing", ge=1)
     """How many connections each worker may open to one host."""
     max_line_bytes: int = setting(128 << 20, "index", always=True, ge=1)

@@ -35,7 +35,7 @@ def only_loopback(monkeypatch):
     monkeypatch.setattr(pyarrow.parquet.core, "_resolve_filesystem_and_path", pyarrow.fs._resolve_filesystem_and_path)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    yield
+    yield strays
     assert not strays
 
 

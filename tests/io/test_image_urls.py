@@ -1,6 +1,8 @@
 """The URLs in rows, on servers and behind proxies that behave as real ones do."""
 
 import socket
+import ssl
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -135,3 +137,25 @@ def test_a_whole_reply_is_final(read, web, reply, code):
 def test_headers_that_drip_are_given_up(read, web):
     web.answer = lambda request: request.drip(b"HTTP/1.1 200 OK\r\nServer: ")
     assert "input.http_timeout" in read("/a.png", http_timeout=0.1).errors[0]
+
+
+def test_a_picture_that_ends_as_it_should_is_decoded_once(read, web, monkeypatch):
+    monkeypatch.setattr("pipeline.sources.rows.loader.identify", None)
+    web.answer = lambda request: request.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + png(0))
+    assert read("/a.png").keys == [[key(0)]]
+
+
+@pytest.mark.slow
+def test_https_checks_the_certificate_and_keeps_the_deadline(read, web, tmp_path, monkeypatch):
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", "key", "-out", "cert"], cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    web.get_request = lambda: (context.wrap_socket(web.socket.accept()[0], server_side=True), ("127.0.0.1", 0))
+    web.answer = lambda request: request.reply(200, png(0))
+    url = web.url.replace("http", "https") + "/a.png"
+    assert "secure connection failed" in read(url).errors[0]
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    assert read(url).keys == [[key(0)]]
+    web.answer = lambda request: request.drip(b"HTTP/1.1 200 OK\r\nServer: ")
+    assert "input.http_timeout" in read(url, http_timeout=0.3).errors[0]

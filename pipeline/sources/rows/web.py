@@ -27,6 +27,7 @@ FIRST_DELAY = 0.5  # seconds
 MAX_REDIRECTS = 8
 GIVE_UP_AFTER = 32  # URLs in a row that get no reply from one host
 
+_LAST_BYTES = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of a whole JPEG and PNG, which need not be decoded twice
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _PRIVATE_NAME = re.compile(r"[^.]*|.*\.(internal|local|localhost|localdomain|lan|home|corp|intranet|private|svc|arpa)")
 _quiet_until: dict[str, float] = {}  # Retry-After holds for every request of this process to the host
@@ -186,6 +187,8 @@ class UrlFetcher:
 
     def _check_whole(self, body: bytes) -> None:
         """Only its contents tell whether a reply of no stated length ended early, here or behind a proxy."""
+        if body.endswith(_LAST_BYTES):
+            return
         try:
             with self._lock:
                 self._check(body)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.crashes import Crashes
 
-_SEEDS = (3, 4, 5)  # each form of input, each way to find copies, and a cascade
+_SEEDS = (3, 5, 10)  # each form of input, and each way to find copies
 
 
 @pytest.fixture
@@ -13,10 +13,12 @@ def crashes(tmp_path, cheap_model, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sample_of_crash_points(crashes):
-    crashes.history(seed=1, most=12)
+@pytest.mark.parametrize(("seed", "most"), [(1, 12), pytest.param(4, 40, marks=pytest.mark.long, id="cascade")])
+def test_a_sample_of_crash_points(crashes, seed, most):
+    crashes.history(seed, most)
+    print(f"Seed {seed}: {crashes}")
     assert not crashes.failures
-    assert crashes.counts["crash points"] == 12
+    assert crashes.counts["crash points"] == most
 
 
 @pytest.mark.long

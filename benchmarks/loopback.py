@@ -1,4 +1,4 @@
-"""The environment that keeps Ray, vLLM and S3 clients on this machine, for tests and benchmarks."""
+"""The environment that keeps Ray, vLLM and the clouds' clients on this machine, for tests and benchmarks."""
 
 import atexit
 import os
@@ -14,13 +14,16 @@ _SETTINGS = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it would ask Google's gRPC endpoint about each bucket
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _RAY_CONFIG = "ray_bootstrap_config.yaml"
 
 
 def keep_to_loopback() -> None:
-    """Call it before Ray, vLLM or an S3 client is imported."""
+    """Call it before Ray, vLLM or a cloud's client is imported."""
     os.environ.update(_SETTINGS)
     home = Path.home()
     if (home / _RAY_CONFIG).exists():

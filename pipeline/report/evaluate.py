@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from pipeline.config.names import column_of, find_column, read_field, require_column
 from pipeline.errors import ConfigError, require
 from pipeline.report import scores
@@ -63,28 +65,27 @@ class _Tally:
         if choices := self._choices:
             truths = scores.as_choices(truths, choices)
             right = [answer == truth for answer, truth in zip(answers, truths, strict=True)]
-            more = self._choice_scores(choices, answers, truths)
+            wanted = f"a choice of {self.name!r} ({', '.join(choices[:20])}): name a column that holds their own words"
+            more = self._unmatchable([truth for truth in truths if truth not in choices], wanted)
+            more["confusion"] = scores.confusion(answers, truths)
+            more |= scores.separation([row.shares for row in rows], truths, choices)
         else:
             right = list(map(scores.matches, answers, truths))
             more = scores.text_scores(answers, truths, right)
+            if scores.are_numbers(answers):
+                wanted = f"a number or a boolean, as {self.name!r} is: write them like -1234.5, true or no"
+                more |= self._unmatchable([truth for truth in truths if scores.as_number(truth) is None], wanted)
         if any(confidences := [row.confidence for row in rows]):
             more["by_threshold"] = scores.by_threshold(confidences, right)
         for row, good in zip(rows, right, strict=True):
             row.right = good
         return {"task": self.name, "rows": len(rows), **apart, **scores.accuracy(right), **more}
 
-    def _choice_scores(self, choices: Sequence[str], answers: list[str], truths: list[str]) -> scores.Figures:
-        strays = [truth for truth in truths if truth not in choices]
-        if len(strays) == len(truths):
-            raise ConfigError(
-                f"No truth, such as {strays[0][:80]!r}, is a choice of {self.name!r} ({', '.join(choices[:20])}): "
-                "name a column that holds the choices' own words."
-            )
-        return {
-            "rows_outside_choices": len(strays),
-            "confusion": scores.confusion(answers, truths),
-            **scores.separation([row.shares for row in self.rows.values()], truths, choices),
-        }
+    def _unmatchable(self, strays: Sequence[Any], wanted: str) -> scores.Figures:
+        """`strays` are the truths that no answer could equal."""
+        if len(strays) == len(self.rows):
+            raise ConfigError(f"No truth, such as {str(strays[0])[:80]!r}, is {wanted}.")
+        return {"rows_unmatchable": len(strays)}
 
 
 def evaluate(snapshot: Snapshot, parts: Iterable[Settled], truth: str, tasks: Sequence[str]) -> Evaluation:
@@ -133,4 +134,7 @@ def _read(snapshot: Snapshot, settled: Settled, column: str, field: str, flag: s
         advice = f"name one of its fields, such as {name}.{kind[0].name}" if hasattr(kind, "fields") else "it is a list"
         raise ConfigError(f"{flag} needs a single value for each row, and {name!r} holds several: {advice}.")
     values = column_values(snapshot, settled, column)
-    return [read_field(value, field) for value in values] if field else values
+    values = [read_field(value, field) for value in values] if field else values
+    if pa.types.is_float32(kind):  # its 12.1 is not a double's
+        values = pa.array(values, kind).cast(pa.string()).cast(pa.float64()).to_pylist()
+    return [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]

@@ -28,7 +28,7 @@ _LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "rows_skipped": ("Skipped, not scored", _count),
     "rows_without_truth": ("Without truth, not scored", _count),
     "rows_waiting": ("Waiting, not scored", _count),
-    "rows_outside_choices": ("Truth is no choice, so wrong", _count),
+    "rows_unmatchable": ("No answer could match, so wrong", _count),
     "accuracy": ("Accuracy", _percent),
     "interval": ("95% interval", lambda ends: " to ".join(map(_percent, ends))),
     "auc": ("AUC", "{:.3f}".format),

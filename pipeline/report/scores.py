@@ -29,11 +29,21 @@ def matches(answer: object, truth: object) -> bool:
         return True
     if isinstance(answer, str) and isinstance(truth, str | Label) and _YES_AND_NO.keys().isdisjoint(texts):
         return False
+    return (number := as_number(answer)) is not None and number == as_number(truth)
+
+
+def as_number(value: object) -> Decimal | None:
+    """`1,234` is none, since its comma may be a decimal point."""
     try:
-        first, second = (Decimal(_YES_AND_NO.get(text, text)) for text in texts)
-        return first == second
+        number = Decimal(_YES_AND_NO.get(text := _plain(value), text))
     except InvalidOperation:
-        return False
+        return None
+    return None if number.is_nan() else number
+
+
+def are_numbers(answers: Sequence[object]) -> bool:
+    """Or booleans. A field's answers are all of one type, but for nulls."""
+    return any(isinstance(answer, int | float) for answer in answers)
 
 
 def as_choices(truths: Sequence[object], choices: Sequence[str]) -> list[str]:
@@ -58,7 +68,7 @@ def confusion(answers: Sequence[str], truths: Sequence[str]) -> dict[str, dict[s
 
 
 def text_scores(answers: Sequence[object], truths: Sequence[object], right: Sequence[bool]) -> Figures:
-    """With a confusion table if the truths are a few labels that recur. A boolean has no letters to compare."""
+    """With a confusion table if the truths are a few labels that recur. Only text has letters to compare."""
     wanted = list(map(_plain, truths))
     given = [truth if good else _plain(answer) for answer, truth, good in zip(answers, wanted, right, strict=True)]
     figures: Figures = {
@@ -66,7 +76,7 @@ def text_scores(answers: Sequence[object], truths: Sequence[object], right: Sequ
         "edit_similarity": float(np.mean(list(map(Levenshtein.normalized_similarity, given, wanted)))),
         "character_error_rate": sum(map(Levenshtein.distance, given, wanted)) / sum(map(len, wanted)),
     }
-    if any(isinstance(answer, bool) for answer in answers):
+    if are_numbers(answers):
         figures = {}
     if len(labels := dict(zip(wanted, truths, strict=True))) <= min(MAX_LABELS, len(wanted) // 2):
         named = {

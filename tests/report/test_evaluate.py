@@ -136,6 +136,22 @@ def test_text_and_the_fields_of_a_schema(tmp_path, begin):
             figures(job, "bill.total", task)
 
 
+def test_a_truth_that_is_no_plain_number_is_counted_or_refused(tmp_path, begin):
+    columns = {
+        "single": pa.array([12.1, 1234.5], pa.float32()),
+        "raw": [b"12.10", b"1234.5"],
+        "grouped": ["12.1", "1,234.5"],
+        "german": ["12,1", "1234,5"],
+    }
+    write_shard(tmp_path / "in/a.parquet", [0, 1], **columns)
+    job = begin(tasks={"bill": {"prompt": "Total?", "schema": {"properties": {"total": {"type": "number"}}}}})
+    job.index().answer(lambda _, row: {"text": json.dumps({"total": [12.1, 1234.5][row["input.number"]]})})
+    found = [figures(job, truth, "bill.total") for truth in ("single", "raw", "grouped")]
+    assert [(each["right"], each["rows_unmatchable"]) for each in found] == [(2, 0), (2, 0), (1, 1)]
+    with pytest.raises(ConfigError, match="such as '12,1', is a number"):
+        figures(job, "german", "bill.total")
+
+
 def test_only_numbers_are_compared_as_numbers():
     assert matches("7.0", 7) and matches(12.5, "12.50") and matches("\uff21", "a")
     assert not any(matches(*pair) for pair in [("007", "7"), ("seven", 7), (None, "none"), (2**60, 2**60 + 1)])

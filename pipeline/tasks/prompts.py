@@ -43,7 +43,7 @@ class Template:
         if marker and self._stand_in:
             source = source.replace(marker, self._stand_in)
         try:
-            self._template = BoundedTemplate(source)
+            self._template = BoundedTemplate(source, isinstance(self, Condition))
             self.variables = self._template.variables
             self._try_out()
         except OverLimitError as error:

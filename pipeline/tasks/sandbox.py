@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from pipeline.tasks.values import is_null, readable, to_json, to_text
+from pipeline.tasks.values import is_null, readable, spelt_number, to_json, to_text
 
 MAX_STEPS = 250_000  # turns of loops, and calls
 MAX_BUILT = 50_000_000  # characters, over all the values that a template computes
@@ -116,7 +116,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=to_text, optimized=False)
         self.functions, self.globals = self.globals, {}  # a template gets those that it calls
         self.filters = {name: _bounded(name, function) for name, function in self.filters.items()}
-        self.filters |= {"_built": _built, "_turns": _turns, "_text": to_text}
+        self.filters |= {"_built": _built, "_turns": _turns, "_text": to_text, "_number": spelt_number}
         self.tests["none"] = is_null
         self.policies["json.dumps_function"] = to_json
 
@@ -188,6 +188,26 @@ class _Rewriter(NodeTransformer):
     visit_List = visit_Tuple = visit_Dict = _literal
 
 
+class _ConditionRewriter(_Rewriter):
+    """Text counts as the number that it spells where it is compared with a number as written, as in `price > 10`."""
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        sides: list[nodes.Compare | nodes.Operand] = [node, *node.ops]
+        numeric = [_is_number(side.expr) for side in sides]
+        self.generic_visit(node)
+        for side, is_number in zip(sides, numeric, strict=True):
+            if any(numeric) and not is_number:
+                side.expr = _through("_number", side.expr)
+        return node
+
+
+def _is_number(node: nodes.Node) -> bool:
+    """Or a boolean, or a list of either."""
+    if isinstance(node, nodes.Neg | nodes.List | nodes.Tuple):
+        return {*map(_is_number, node.iter_child_nodes())} == {True}
+    return isinstance(node, nodes.Const) and isinstance(node.value, int | float)
+
+
 def _through(name: str, node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None)
 
@@ -198,8 +218,8 @@ _SANDBOX = _Sandbox()
 class BoundedTemplate:
     """Raises TemplateSyntaxError for bad source, and OverLimitError for one that is nested too deeply."""
 
-    def __init__(self, source: str) -> None:
-        rewriter = _Rewriter()
+    def __init__(self, source: str, is_condition: bool = False) -> None:
+        rewriter = _ConditionRewriter() if is_condition else _Rewriter()
         _budget.set(_Budget())  # Jinja works out constant expressions while it compiles
         try:
             tree = rewriter.visit(_SANDBOX.parse(source)).set_environment(_SANDBOX).set_lineno(1)

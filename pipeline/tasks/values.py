@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, MappingView
+from contextlib import suppress
 from datetime import date, time, timedelta
 from numbers import Number
 from typing import Any, NoReturn
@@ -114,6 +115,15 @@ def readable(value: Any) -> Any:
     if kind is list or isinstance(value, MappingView):
         return _List(map(readable, value))
     return _Bytes(value) if kind is bytes else value
+
+
+def spelt_number(value: Any) -> Any:
+    """The number or boolean that a text spells, since a CSV file holds only text. All else stays as it is."""
+    if isinstance(value, str):
+        for read in (int, float, {"true": True, "false": False}.__getitem__):
+            with suppress(ValueError, KeyError):
+                return readable(read(value.strip().lower()))
+    return value
 
 
 def to_text(value: Any) -> str:

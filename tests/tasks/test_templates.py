@@ -11,7 +11,7 @@ import pytest
 import pipeline
 from pipeline.config.task import TaskConfig
 from pipeline.errors import RowError
-from pipeline.tasks.prompts import Prompter, text_of
+from pipeline.tasks.prompts import Condition, Prompter, Template, text_of
 from tests.support.jobs import picture, stand_in_job
 from tests.support.local import run_locally
 
@@ -115,3 +115,22 @@ def test_class_labels_print_as_their_names_and_stay_numbers(tmp_path, cheap_mode
     _, rows = run_locally(job)
     assert all(text in json.loads(row["a"])["prompt"] for text, row in zip(expected, rows, strict=True))
     assert [row["label"] for row in rows] == [1, -1]
+
+
+@pytest.mark.parametrize(
+    ("condition", "meets", "fails"),
+    [
+        ("x > 9", " 10.5", "8"),
+        ("-1 < x <= 1e3", "1E3", "-2"),
+        ("x == 9007199254740993", "9007199254740993", "9007199254740992"),
+        ("x in [-1, 7]", "007", "n/a"),
+        ("x == true", "TRUE", "false"),
+        ("x == '007'", "007", "7"),
+    ],
+)
+def test_a_condition_reads_text_as_the_number_that_it_is_compared_with(condition, meets, fails):
+    assert [Condition("when", condition).holds({"x": x}) for x in (meets, fails)] == [True, False]
+
+
+def test_a_prompt_compares_text_as_it_is():
+    assert Template("prompt", "{{ x == 7 }}", None).part({"x": "7"})["text"] == "False"

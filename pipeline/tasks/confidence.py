@@ -4,7 +4,7 @@ import json
 import math
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from typing import Any
 
@@ -33,11 +33,14 @@ def ending_tokens(family: Family) -> dict[int, str]:
     return {token: text for token in tokens if (text := family.decode([token])) and _ENDING.fullmatch(text)}
 
 
-def value_probabilities(family: Family, completion: Completion, endings: Mapping[int, str]) -> list[float]:
+def value_probabilities(
+    family: Family, completion: Completion, endings: Mapping[int, str], openings: Iterator[set[int]]
+) -> list[float]:
     """For each value in order, the probability that the model spells it and then ends it.
 
     The token that ends a value also says what comes next, such as whether a list goes on. That is no doubt about the
-    value, so all the `endings` count there together.
+    value, so all the `endings` count there together. `openings` has for each value the first tokens that can lead to no
+    other, which count as well.
     """
     chances = token_probabilities(completion)
     # A character that two tokens share decodes wrongly here, which leaves the JSON's structure as it is.
@@ -56,6 +59,10 @@ def value_probabilities(family: Family, completion: Completion, endings: Mapping
             alike = {token for token, ending in endings.items() if ending.startswith('"') == quoted}
             step = completion.logprobs[after]
             chance *= min(1, sum(math.exp(step[token]) for token in alike | {completion.token_ids[after]}))
+        inner = bisect_right(starts, value.start() + 1) - 1  # a token that begins just inside the quote, if any does
+        if (own := next(openings, None)) and starts[inner] > value.start():
+            others = sum(math.exp(completion.logprobs[inner][token]) for token in own - {completion.token_ids[inner]})
+            chance = min(1, chance + math.prod(chances[first:inner]) * others)
         found.append(chance)
     return found
 

@@ -18,6 +18,7 @@ from pipeline.records import Answer, Prompt, Request
 from pipeline.tasks.answering import ConstrainedTask, generate, sampling_of
 from pipeline.tasks.confidence import ending_tokens, shaped_like, value_probabilities
 from pipeline.tasks.coordinates import map_shapes, moved, with_pixel_types
+from pipeline.tasks.enums import opening_tokens, own_openings
 from pipeline.tasks.task import Settings
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
@@ -26,6 +27,7 @@ _IMPLIED_KINDS = {"properties": "object", "items": "array", "prefixItems": "arra
 _DEFINITIONS = ("$defs", "definitions")
 _MAX_NODES = 10_000
 _MAX_DEPTH = 48  # objects and arrays inside one another; Parquet readers refuse 50 lists
+_MAX_WATCHED = 128  # the tokens whose probabilities vLLM can give at each step
 # With free white space a small model can pad an answer until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -39,6 +41,8 @@ class SchemaTask(ConstrainedTask):
         self.lead = self.answering_family.answer_lead  # what the chat puts between the prompt or thought and the JSON
         self.answer_room = len(self.lead) + 1
         self.endings = ending_tokens(self.family) if self.config.confidence else {}
+        room = _MAX_WATCHED - len(self.endings) if self.config.confidence else 0
+        self.openings = opening_tokens(self.family, self.schema, room)
         if coordinates := self.config.coordinates:
             require(
                 coordinates.frame == "upright" or job.media.measure,
@@ -68,7 +72,7 @@ class SchemaTask(ConstrainedTask):
             prompt, sampling = await self.think(answer, engine, prompt, sampling)
         prompt = prompt.then(self.lead)
         sampling = replace(sampling, schema=self.schema, max_tokens=max(1, sampling.max_tokens - len(self.lead)))
-        watched = tuple(self.endings) if self.config.confidence else None
+        watched = tuple(self.endings | self.openings) if self.config.confidence else None
         completion = await generate(answer, engine, prompt, replace(sampling, watched=watched))
         answer["text"] = completion.text
         try:
@@ -78,7 +82,8 @@ class SchemaTask(ConstrainedTask):
                 raise
             raise RowError("invalid_answer", "The answer's JSON was cut short: raise the task's max_tokens.") from None
         if self.config.confidence:
-            answer["probabilities"] = value_probabilities(self.family, completion, self.endings)
+            openings = own_openings(self.schema, completion.text, self.openings)
+            answer["probabilities"] = value_probabilities(self.family, completion, self.endings, openings)
 
     @staticmethod
     def column(settings: Settings, answers: pa.Table) -> pa.Array:

@@ -10,6 +10,7 @@ from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
 from pipeline.records import Completion
 from pipeline.tasks.confidence import ending_tokens, shaped_like, value_probabilities
+from pipeline.tasks.enums import opening_tokens, own_openings
 from pipeline.tasks.schema import column_type, normalise_schema
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import stand_in_job, write_shard
@@ -19,13 +20,13 @@ from tests.tasks.scripted import BACKEND
 ENDINGS = [",", "]", "}", "},", "}]", '"', '",', '"]']
 
 
-def values_of(*steps):
+def values_of(*steps, openings=()):
     """A step is a token that was certain, or the probabilities of some tokens, of which the first was written."""
     steps = [step if isinstance(step, dict) else {step: 1} for step in (*steps, "<end>")]
     family = SimpleNamespace(stop_token_ids=("<end>",), decode="".join)
     logprobs = [dict.fromkeys(ENDINGS, -math.inf) | {token: math.log(p) for token, p in step.items()} for step in steps]
     completion = Completion("", tuple(next(iter(step)) for step in steps), "stop", 0, tuple(logprobs))
-    return value_probabilities(family, completion, {ending: ending for ending in ENDINGS})
+    return value_probabilities(family, completion, {ending: ending for ending in ENDINGS}, iter(openings))
 
 
 @pytest.mark.parametrize(
@@ -46,8 +47,25 @@ def test_a_value_has_the_probability_of_its_own_tokens(steps, expected):
     assert values_of(*steps) == pytest.approx(expected)
 
 
-def test_the_endings_come_from_the_vocabulary(cheap_model):
-    assert {",", "]", "}", '"'} <= set(ending_tokens(open_family(ModelConfig(str(cheap_model)))).values())
+def test_an_enum_gets_every_first_token_that_can_lead_only_to_it():
+    kind = {"anyOf": [{"enum": ["rocket", "rat"]}, {"const": "robe"}, {"type": "null"}]}
+    fields = {"enum": {"items": kind}, "free": {"type": "string"}, "one": {"prefixItems": [{"enum": ["rocket", "a"]}]}}
+    schema = normalise_schema({"properties": fields}, "schema")
+    answer = json.dumps({"enum": ["rocket", None, "rat"], "free": "rocket", "one": ["rocket"]})
+    own = own_openings(schema, answer, {text: text for text in ("r", "ro", "roc", "rock", "ra")})
+    assert list(own) == [{"roc", "rock"}, set(), {"ra"}, set(), {"r", "ro", "roc", "rock"}]
+
+    steps = [{' "': 0.5}, {"ro": 0.4, "r": 0.1, "roc": 0.1, "rock": 0.3}, {"cket": 0.5}, '"']
+    assert values_of(*steps, openings=[{"roc", "rock"}]) == pytest.approx([0.5 * (0.4 * 0.5 + 0.1 + 0.3)])
+    assert values_of('"', {"ro": 0.4, "r": 0.1}, 'cket"', openings=[{"r", "ro"}]) == pytest.approx([0.5])
+    assert values_of({'"ro': 0.4}, 'cket"', openings=[{"r", "ro"}]) == pytest.approx([0.4])
+
+
+def test_the_endings_and_openings_come_from_the_vocabulary(cheap_model):
+    family = open_family(ModelConfig(str(cheap_model)))
+    assert {",", "]", "}", '"'} <= set(ending_tokens(family).values())
+    schema = normalise_schema({"properties": {"enum": {"enum": ["x", "y", None, "z"]}}}, "schema")
+    assert list(opening_tokens(family, schema, 2).values()) == ["x", "y"]
 
 
 def test_confidence_has_the_answers_shape():

@@ -50,7 +50,7 @@ def test_decoded_pictures_are_answered_between_two_maps_and_paid_for_once(tmp_pa
     assert touched and not [path for path in touched if path.startswith(("_input/", "_originals/"))]
 
 
-@pytest.mark.long
+@pytest.mark.usefixtures("without_actors")
 def test_other_kinds_of_picture_and_blocks_that_are_alike(tmp_path, job, oracle, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "3.png").write_bytes(picture(3))
@@ -68,7 +68,7 @@ def test_other_kinds_of_picture_and_blocks_that_are_alike(tmp_path, job, oracle,
     assert one["error"] is None and list(one["media_keys"]) == list(other["media_keys"])
 
 
-@pytest.mark.long
+@pytest.mark.usefixtures("without_actors")
 def test_another_dataset_takes_the_outputs_place_and_its_answers(tmp_path, job, oracle):
     def answered(numbers):
         table = pa.table({"image": list(map(picture, numbers)), "title": ["x"] * len(numbers), "number": numbers})
@@ -89,7 +89,7 @@ def test_no_rows_give_none_and_mistakes_are_named(job):
         pipeline.apply(ray.data.from_items([{"image": object()}]), job)
 
 
-@pytest.mark.long
+@pytest.mark.usefixtures("without_actors")
 def test_documents_come_back_with_their_pages(tmp_path, job):
     (tmp_path / "a.pdf").write_bytes(data := parted.pdf([parted.text("One"), parted.text("Two")]))
     dataset = ray.data.read_binary_files(str(tmp_path / "a.pdf")).map(lambda row: row | {"title": "x"})

@@ -1,4 +1,4 @@
-"""Conditions, chained tasks, retries, a task's own model and a cascade, all in one job, through each way in."""
+"""Conditions, chained tasks, retries, a task's own model, a cascade, confidence and boxes, through each way in."""
 
 import json
 import re
@@ -15,12 +15,15 @@ from pipeline.report import write_report
 from pipeline.report.training import export_jsonl
 from tests.support import by_rule
 from tests.support.jobs import picture, stand_in_job, write_shard
-from tests.support.local import run_locally
+from tests.support.local import LocalRunner, run_locally
+from tests.tasks import scripted
+from tests.tasks.test_coordinates import BOX, marked
 
 NUMBERS = list(range(24))
 KINDS = ["Letter" if number % 4 == 0 else "Receipt" for number in NUMBERS]
 COLUMNS = {"truth": KINDS, "hint": ["pick Letter, hard" if kind == "Letter" else "pick Receipt" for kind in KINDS]}
 TABLE = pa.table({"number": NUMBERS, "image": list(map(picture, NUMBERS)), **COLUMNS})
+TO_LOCATE = pa.table({"image": [marked(6), picture(1)]})
 
 
 @pytest.fixture
@@ -72,9 +75,43 @@ def test_a_result_that_a_cap_stopped_shows_each_answer_beside_its_own_picture(jo
     assert shown < all_rows and len(stopped) == len(shown) - 1 > 0 and "max_requests" in stopped._repr_html_()
 
 
-@pytest.mark.ray
-@pytest.mark.long
-def test_a_session(job, tmp_path, local_ray):
+@pytest.mark.slow
+def test_attempts_that_a_retry_mends_are_neither_errors_nor_savings(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.driver.tally.ERROR_SAMPLE", 2)
+    write_shard(tmp_path / "in/a.parquet", [1, 2, 3])
+    schema = {"properties": {"a": {"type": "integer"}}}
+    job["tasks"] = {"fields": {"prompt": "mend", "schema": schema, "retry": [{"temperature": 1}]}}
+    summary, rows = run_locally(job, {"run.max_error_rate": 0.1})
+    assert [row["fields"] for row in rows] == [{"a": 1}] * 3
+    assert "6 in all, 6 distinct, 3 generated\n" in str(summary)
+
+
+@pytest.fixture
+def locating(job):
+    task = {"prompt": "Where?", "schema": {"properties": {"box": BOX}}, "when": "media_info[0].width > 32"}
+    task |= {"confidence": True, "coordinates": {"boxes": ["box"], "units": "0-100"}}
+    engine = {"backend": scripted.BACKEND, "args": {"script": '{"box": [10, 25, 50, 75]}'}}
+    return job | {"tasks": {"found": task}, "media": {"measure": True}, "engine": engine}
+
+
+def assert_located(rows):
+    small, large = sorted(rows, key=lambda row: row["media_info"][0]["width"])
+    assert (small["found"], small["found_info"]["finish_reason"], small["error"]) == (None, "skipped", None)
+    assert (large["found"], large["found_info"]["confidence"]) == ({"box": [20, 20, 100, 60]}, {"box": [1] * 4})
+
+
+@pytest.fixture
+def local_session(monkeypatch):
+    monkeypatch.setattr("pipeline.notebook.session.SessionRunner", LocalRunner)
+    monkeypatch.setattr(LocalRunner, "close", LocalRunner.unload, raising=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "runs_on", ["local_session", pytest.param("local_ray", marks=[pytest.mark.ray, pytest.mark.long])]
+)
+def test_a_session(job, tmp_path, runs_on, request):
+    request.getfixturevalue(runs_on)
     with pipeline.Session(job) as session:
         assert_answered(session.ask(TABLE).to_arrow().to_pylist())
         changed = job["tasks"] | {"echo": job["tasks"]["echo"] | {"prompt": "Say {{ tasks.body }} again."}}
@@ -83,9 +120,14 @@ def test_a_session(job, tmp_path, local_ray):
     assert load_job(tmp_path / "job.yaml").tasks == load_job(job | {"tasks": changed}).tasks
 
 
+@pytest.mark.slow
+def test_measures_confidence_and_boxes(locating, local_session):
+    with pipeline.Session(locating) as session:
+        assert_located(session.ask(TO_LOCATE).to_arrow().to_pylist())
+
+
 @pytest.mark.ray
-@pytest.mark.long
-def test_apply(job, tmp_path, local_ray):
+def test_apply(job, tmp_path, locating, local_ray, without_actors):
     dataset = ray.data.from_arrow([TABLE[:12], TABLE[12:]])
     with pytest.raises(pipeline.MmpipeError, match=r"no answer yet.*max_requests"):
         pipeline.apply(dataset, job, set={"run.max_requests": 5})
@@ -93,3 +135,4 @@ def test_apply(job, tmp_path, local_ray):
     rows = pq.read_table(tmp_path / "written").to_pylist()
     assert_answered(rows)
     assert all(dict(row["kind_info"]["probabilities"])[row["kind"]] > 0.9 for row in rows)
+    assert_located(pipeline.apply(ray.data.from_arrow(TO_LOCATE), locating, output=tmp_path / "boxes").take_all())

@@ -1,4 +1,4 @@
-"""Azure's and Google's stores on loopback: their emulators, and settings that keep their clients there."""
+"""Azure's and Google's stores on loopback: their emulators, and the settings that point clients at them."""
 
 import base64
 import contextlib
@@ -19,13 +19,6 @@ from tests.support.s3 import _free_ports
 ACCOUNT = "mmpipe"
 KEY = base64.b64encode(b"test-account-key").decode()
 BUCKET = "mmpipe-test"
-# The clients read these as they are imported. gcsfs's gRPC calls would pass Python's sockets by.
-STAY_HERE = {
-    "NO_GCE_CHECK": "true",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
-}
-os.environ.update(STAY_HERE)
 
 
 def azure_env(url, key=KEY, account=ACCOUNT):

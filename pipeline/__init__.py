@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     JobSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ConfigError", "MmpipeError", "OutputBusyError", "Result", "Session", "apply", "ask", "peek", "plan", "run"]
 
 _LAZY = {"Result": "result", "Session": "session", "ask": "session"}

@@ -35,13 +35,14 @@ def nights(seed, folder, model, log):
     draw, write = random.Random(seed), (_tables, _links, _pictures)[seed % 3]
     tasks = _TASKS
     if seed % 5 == 4:
-        small = {"name": str(model), "max_tiles": 2}
+        small = {"name": str(model), "max_tiles": 1}
         cascade = {"model": small, "agreement": 0.5, "confidence": 0.5, "sample": 3}
         tasks = tasks | {"kind": tasks["kind"] | {"cascade": cascade}}
     job = {
         "input": {"uri": str(folder / "in" / ("*.jsonl" if write is _links else ""))},
         "output": {"uri": str(folder / "out"), "max_removed": 1, "state": str(folder / "shared") if seed % 2 else None},
-        "model": {"name": str(model), "max_tiles": 1},  # tiles would take half of the time
+        "model": {"name": str(model)},
+        "encoder": {"mode": "engine"},  # a tower would take half of the time, and stores nothing
         "engine": {"backend": f"{__name__}:Signing", "args": {"log": str(log)}},
         "dedupe": ({}, {"by": "bytes"}, {}, {"near": "mark"})[seed % 4],
         "run": {"wave_shards": 1, "partition_rows": draw.choice([8, 1000])},

@@ -121,9 +121,9 @@ def _read(uri: str) -> tuple[list[_Sample], dict[str, int], int]:
     """The samples, each shard's number, and how many shards have ever had one."""
     with suppress(FileNotFoundError):
         table = tables.read_table(uri)
-        if "arrived" in (note := tables.note_of(table.schema)):  # format version 1 did not say whose each key was
+        if "arrived" in (note := tables.note_of(table.schema)):  # before version 3, no key named its shards
             samples = [
-                _Sample(*(table[name][start:end].to_numpy() for name in _COLUMNS), limit=limit)
+                _Sample(**{name: table[name][start:end].to_numpy() for name in _COLUMNS}, limit=limit)
                 for start, end, limit in note["samples"]
             ]
             return samples, note["shards"], note["arrived"]

@@ -8,7 +8,7 @@ from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.io.keys import hash_values
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ANSWERS_VERSION = 1  # the last to change the answers, which is all that a shared folder holds
 STATE_FOLDER = "_state"
 

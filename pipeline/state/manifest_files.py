@@ -42,7 +42,7 @@ class ManifestFiles:
         if base is None:
             return {}, []
         note, rows = tables.note_of(base.schema), _decoded(base, kinds)
-        base_id = note.pop("id", None)  # format version 1 had none, and no changes
+        base_id = note.pop("id", None)  # before format version 3 there was none, and no changes
         if base_id and changes is None:  # they are lost, so any output file may be newer than its record
             return note, [(shard, indexed, None) for shard, indexed, _ in rows]
         if base_id:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -12,9 +13,13 @@ import pytest
 
 import pipeline
 from pipeline.io import storage
+from pipeline.records import Shard
 from pipeline.report import write_report
 from pipeline.report.status import read_status
+from pipeline.state import answers
 from pipeline.state.folder import FORMAT_VERSION
+from pipeline.state.manifest import Indexed, Published
+from pipeline.state.runs import RunRecord
 from tests.support.jobs import read_output, write_shard
 from tests.support.local import run_locally
 
@@ -53,19 +58,30 @@ def test_a_new_night_pays_only_for_its_new_picture(stored):
     write_shard(Path("in/c.parquet"), [1, 9], title=["one", "nine"])
     summary, rows = run_locally("job.yaml")
     assert rows[5]["caption"] == stored[0]["caption"]
-    assert summary.requests_generated == 7 + 2  # its tasks, and the copy's own two samples
+    later = 2 if "day" in rows[5] else 0  # from version 3: a task that reads an answer, and a cascade's small model
+    assert summary.requests_generated == 7 + later + 2  # its tasks, and the copy's own two samples
+
+
+def test_no_record_has_gained_a_field_without_a_new_version():
+    """An earlier release would stumble over it, where it should ask for an upgrade."""
+    state = Path(__file__).with_name(f"v{FORMAT_VERSION}") / "out/_state"
+    row = pq.read_table(state / "manifest-changes.pq").to_pylist()[0]
+    run = next(state.glob("runs/*.json")).read_text()
+    for kind, text in {
+        Shard: row["shard"],
+        Indexed: row["indexed"],
+        Published: row["published"],
+        RunRecord: run,
+    }.items():
+        assert {field.name for field in fields(kind)} == json.loads(text).keys()
 
 
 class Killed(BaseException):
     pass
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stored", [1], indirect=True)
-def test_a_kill_at_any_write_of_the_migration_loses_nothing(stored, monkeypatch):
-    def kept():
-        files = [*Path("out").glob("*.parquet"), *Path("out/_state").glob("[ai]*/*")]
-        return {path: path.stat().st_mtime_ns for path in files}
+def after_each_kill(monkeypatch, run):
+    """Kills a run on a fresh copy at its first change to a file, then at its second, until one gets through."""
 
     def dying(change, calls, last):
         def call(*arguments):
@@ -76,7 +92,6 @@ def test_a_kill_at_any_write_of_the_migration_loses_nothing(stored, monkeypatch)
         return call
 
     shutil.copytree("out", "released")
-    before = kept()
     for last in itertools.count():
         shutil.rmtree("out")
         shutil.copytree("released", "out")
@@ -84,9 +99,32 @@ def test_a_kill_at_any_write_of_the_migration_loses_nothing(stored, monkeypatch)
             calls = itertools.count()
             for name in ("write_bytes", "create_bytes", "remove"):
                 patch.setattr(storage, name, dying(getattr(storage, name), calls, last))
-            pipeline.run("job.yaml")
+            run("job.yaml")
             break
+        yield
+    assert last > 5 and json.loads(Path("out/_state/format.json").read_text()) == {"version": FORMAT_VERSION}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", range(1, FORMAT_VERSION), indirect=True)
+def test_a_kill_at_any_write_of_the_migration_loses_nothing(stored, monkeypatch):
+    def kept():
+        files = [*Path("out").glob("*.parquet"), *Path("out/_state").glob("[ai]*/*")]
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    before = kept()
+    for _ in after_each_kill(monkeypatch, pipeline.run):
         assert read_status("out", 0).rows_answered == 4
         assert pipeline.run("job.yaml").seconds["start"] == 0
         assert kept() == before and Path("out/_SUCCESS").exists()
-    assert last > 5 and Path("out/_state/manifest-changes.pq").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stored", [1, 2], indirect=True)
+def test_a_kill_while_old_answers_get_their_keys_in_the_footer_loses_none(stored, monkeypatch):
+    monkeypatch.setattr(answers, "_MAX_UNTAGGED", 0)
+    [old] = Path("out/_state/answers").iterdir()
+    next(Path("out").glob("*.parquet")).unlink()  # so that the run has work
+    for _ in after_each_kill(monkeypatch, run_locally):
+        summary, rows = run_locally("job.yaml")
+        assert (summary.requests_generated, rows) == (0, stored) and not old.exists()

@@ -24,7 +24,7 @@ from pipeline.state.answers import AnswerStore
 from pipeline.state.damage import retry_after_damage
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Claim, Lease, live_holder
-from pipeline.state.manifest import Manifest
+from pipeline.state.manifest import Manifest, keep_records
 
 
 def run(job: Job, runner: Runner | None = None, summary: Summary | None = None) -> Summary:
@@ -78,10 +78,12 @@ def plan(job: Job, runner: Runner | None = None) -> Plan:
 def _take_output(job: Job, state: StateFolder, progress: Progress, stack: ExitStack) -> tuple[Planner, Claim]:
     """The job is checked before the output is locked, and again if another run published in between."""
     stored = _load_manifest(state)
+    keep_records(stack)
     planner = _make_planner(job, state, stored, progress)
     claim = stack.enter_context(Lease(state, job.run.lease_seconds, lambda: str(progress.current or "starting")))
     if not stored.files.are_current(state):
         planner = _make_planner(job, state, Manifest.load(state), progress)
+    keep_records(stack)
     return planner, claim
 
 

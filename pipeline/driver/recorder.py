@@ -29,7 +29,7 @@ class Recorder:
         self._began, self._price = False, job.run.gpu_hour_price
         self.requests_new = 0  # that the new rows make
         summary.run_id, summary.output = uuid.uuid4().hex, storage.redact(state.output)
-        self.record = RunRecord(summary.run_id, _now(), job.model and storage.redact(job.model.name))
+        self.record = RunRecord(summary.run_id, _now(), storage.redact(job.model.name) if job.model else None)
         progress.note(
             f"Run {summary.run_id} of mmpipe {__version__} begins: input {storage.redact(job.input.uri)}, "
             f"model {self.record.model or 'none'}."

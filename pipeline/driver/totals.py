@@ -21,7 +21,8 @@ def add_totals(totals: Totals, planner: Planner, waves: Waves) -> None:
         waves.connect()
         with planner.progress.stage("group"):
             [counts] = dataflow.each([shards], partial(count_distinct, planner.state))
-    totals.media_unique, totals.requests_unique = counts["media_unique"], counts["requests_unique"]
+    totals.media_unique = min(counts["media_unique"], totals.media_refs)  # above some millions they are estimates
+    totals.requests_unique = min(counts["requests_unique"], totals.requests)
     if waves.placement:
         totals.engine, totals.encoder_mode = waves.placement.backend, waves.placement.mode
     totals.set_seconds(planner.progress.timings())

@@ -59,6 +59,8 @@ class Waves:
         """Index, answer and publish every shard that needs it, and count what that took."""
         self._publisher, self._summary = publisher, summary
         storage.remove_tree(self._state.path("work"))
+        store = AnswerStore(self._state.answers)
+        earlier = set(store.files())
         try:
             for wave in self._indexed_waves():
                 self._begin(wave)
@@ -73,7 +75,8 @@ class Waves:
                 self._see_through()
             self._runner.end_run()
         except CapReached as cap:
-            self._runner.unload()  # the engines store their answers
+            self._runner.unload()  # the engines store their answers, of which the last have not been counted
+            self._tally.counts |= store.count_run(self._planner.run, set(store.files()) - earlier)
             self._mark()
             publisher.stop(summary, str(cap))
         finally:

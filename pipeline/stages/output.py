@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ LOG = "_run.log"
 _PART = re.compile(r"part-[\w-]*-[0-9a-f]{12}\.parquet")
 
 
+@lru_cache(1 << 20)
 def part_name(shard_name: str) -> str:
     """Repeatable, and sorted much as the shards are."""
     readable = re.sub(r"[^A-Za-z0-9]+", "_", shard_name)[-120:]

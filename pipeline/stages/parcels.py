@@ -39,7 +39,7 @@ class Item:
     infos: list[MediaInfo]
     requests: list[Request]
     # Each stage empties the list that it reads, and fills a later one with an entry for each of `infos`.
-    files: list[bytes] = field(default_factory=list)
+    files: list[bytes | np.ndarray] = field(default_factory=list)  # a page or a frame is already drawn
     prepared: list[Prepared] = field(default_factory=list)  # for the encoder pool, if there is one
     media: list[np.ndarray] = field(default_factory=list)  # for the engine, as MediaInput.data
     error: RowError | None = None

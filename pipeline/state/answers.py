@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -26,10 +27,11 @@ from pipeline.state.folder import SUFFIX
 _NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)-(\d+)" + re.escape(SUFFIX))
 _ROW_GROUP = 1024  # the answers that are read to find one
 _TAGS = b"mmpipe.tags"
-_SET_ID_DIGITS = 30  # 0.1.0 wrote 32, and no tags
+_SET_ID_DIGITS = 30  # before format version 3 it was 32, and files had no tags
 _MAX_UNTAGGED = 100_000  # answers, above which they are written again with tags
 _MAX_SETS = 16  # a look-up opens one file of each set
 _LISTINGS = 8
+_REMEMBERED_FILES = 64  # in each process, at up to 1 MB each
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,20 @@ class AnswerStore:
             tables.in_threads(copy, fresh)
             seen |= fresh
 
-    def read(self, file: AnswerFile) -> pa.Table:
+    def read(self, file: AnswerFile, columns: Sequence[str] = ANSWERS.names) -> pa.Table:
         """A file's answers, or none if another job has merged it away."""
         try:
-            return _with_columns(tables.read_table(self._path(file)), ANSWERS.names)
+            return _with_columns(tables.read_table(self._path(file), columns), columns)
         except FileNotFoundError:
-            return ANSWERS.empty_table()
+            return ANSWERS.empty_table().select(columns)
+
+    def count_run(self, run: str, files: Iterable[AnswerFile]) -> Counter[str]:
+        """The answers and errors that one run has stored in these files, under the summary's names."""
+        counts: Counter[str] = Counter()
+        for file in files:
+            errors = self.read(file, ["run", "error"]).filter(pc.field("run") == run)["error"]
+            counts.update(requests_generated=errors.null_count, requests_failed=len(errors) - errors.null_count)
+        return counts
 
     def look_up(self, keys: pa.ChunkedArray, columns: Sequence[str] = ANSWERS.names) -> pa.Table:
         """The best stored answer for each of the keys that has one."""
@@ -124,12 +134,16 @@ class AnswerStore:
     def _search(
         self, file: AnswerFile, wanted: pa.Array, prefixes: np.ndarray, columns: Sequence[str]
     ) -> pa.Table | None:
+        uri, tags = self._path(file), _tags(file, _covered(file, prefixes))
         try:
-            with tables.open_parquet(self._path(file)) as parquet:
-                groups = _groups_with(parquet, file, _covered(file, prefixes))
+            if file.bits and not len(_places(_remembered_tags(uri, file), tags)):
+                return ANSWERS.empty_table().select(columns)
+            with tables.open_parquet(uri) as parquet:
+                spans = _places(_stored_tags(parquet, file), tags) // parquet.metadata.row_group(0).num_rows
+                groups = {group for first, last in np.unique(spans, axis=0) for group in range(first, last + 1)}
                 if not groups:
                     return ANSWERS.empty_table().select(columns)
-                answers = _with_columns(parquet.read_row_groups(groups, columns), columns)
+                answers = _with_columns(parquet.read_row_groups(sorted(groups), columns), columns)
         except FileNotFoundError:
             return None
         # Hashing the smaller side keeps a small file cheap beside a large set of keys.
@@ -181,16 +195,23 @@ def _tags(file: AnswerFile, prefixes: np.ndarray) -> np.ndarray:
     return (prefixes >> (28 - file.bits)).astype("<u4")
 
 
-def _groups_with(parquet: pq.ParquetFile, file: AnswerFile, prefixes: np.ndarray) -> list[int]:
-    """The row groups that may hold a key with one of these prefixes."""
-    footer = parquet.metadata
+def _stored_tags(parquet: pq.ParquetFile, file: AnswerFile) -> np.ndarray:
     held = np.empty(0, "<u4")
     with suppress(KeyError, ValueError):
-        held = np.frombuffer(pybase64.b64decode(footer.metadata[_TAGS], validate=True), "<u4")
-    if len(held) != footer.num_rows:  # 0.1.0 wrote none
+        held = np.frombuffer(pybase64.b64decode(parquet.metadata.metadata[_TAGS], validate=True), "<u4")
+    if len(held) != parquet.metadata.num_rows:  # as before format version 3
         held = _tags(file, tables.key_prefixes(parquet.read(["key"])["key"], 60))
-    wanted = _tags(file, prefixes)
+    return held
+
+
+@lru_cache(_REMEMBERED_FILES)
+def _remembered_tags(uri: str, file: AnswerFile) -> np.ndarray:
+    """For the files of large sets, which every wave searches and seldom finds anything in."""
+    with tables.open_parquet(uri) as parquet:
+        return _stored_tags(parquet, file)
+
+
+def _places(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The first and last row of each wanted tag that is held. Several keys may share a tag."""
     starts, ends = np.searchsorted(held, wanted), np.searchsorted(held, wanted, "right")
-    # Keys that share a tag may lie on both sides of a group's end.
-    spans = np.stack([starts, ends - 1], axis=1)[starts < ends] // footer.row_group(0).num_rows
-    return sorted({group for first, last in np.unique(spans, axis=0) for group in range(first, last + 1)})
+    return np.stack([starts, ends - 1], axis=1)[starts < ends]

@@ -3,8 +3,9 @@
 import base64
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +16,8 @@ from pipeline.io.keys import hash_values
 from pipeline.records import Shard
 from pipeline.state.folder import STATE_FOLDER, StateFolder
 from pipeline.state.manifest_files import ManifestFiles
+
+_hash_once = lru_cache(1 << 20)(hash_values)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Indexed:
     @property
     def asked_digest(self) -> str:
         more = [part for part in (self.reuse_id, self.prompt_rules, self.followed_id) if part]
-        return hash_values(self.digest, *more) if more else self.digest
+        return _hash_once(self.digest, *more) if more else self.digest
 
     @property
     def table_ids(self) -> list[str]:
@@ -101,6 +104,12 @@ def making_records() -> Iterator[None]:
             gc.enable()
 
 
+def keep_records(stack: ExitStack) -> None:
+    """Leave all that exists now out of the search for cycles, until the stack closes."""
+    gc.freeze()
+    stack.callback(gc.unfreeze)
+
+
 @dataclass
 class Manifest:
     settings: dict[str, Any] = field(default_factory=dict)
@@ -138,4 +147,4 @@ def open_output(uri: str) -> tuple[StateFolder, Manifest]:
 def _fields(record: Shard | Indexed | Published | None) -> dict[str, Any] | None:
     if isinstance(record, Shard):
         return vars(record) | {"uri": storage.redact(record.uri)}
-    return record and vars(record)
+    return vars(record) if record else None

@@ -143,6 +143,23 @@ def test_a_cap_stops_a_run_that_the_next_one_finishes(tmp_path, job, capsys):
     assert history() == [("finished", 4, 0, 0), ("stopped", 4, 0, 0), ("stopped", 4, 0, 0)]
 
 
+def test_a_cap_counts_the_answers_that_were_stored_but_not_yet_reported(job, monkeypatch):
+    def submit(runner, resolved, state, run, placement, work, report, more):
+        parcels = []
+        answer(runner, resolved, state, run, placement, work, parcels.append, more)
+        assert parcels[0].counts["requests_generated"] < 40
+        report(parcels[0])
+
+    job["tasks"], job["engine"]["args"] = {"reply": {}}, {"capacity": 1, "refuse_on": "bad"}
+    write_prompts("a", ["an earlier night"])
+    pipeline.run(job)
+    answer = LocalRunner.submit
+    monkeypatch.setattr(LocalRunner, "submit", submit)
+    write_prompts("b", [*map(str, range(40)), "bad"])
+    summary = pipeline.run(job, set={"run.max_requests": 1})
+    assert (summary.requests_generated, summary.requests_failed) == (40, 1)
+
+
 def test_gpu_hours_are_priced_and_capped(job, monkeypatch):
     def submit(runner, resolved, state, run, placement, work, report, more):
         runner._gpu_seconds += 1800

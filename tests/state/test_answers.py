@@ -85,3 +85,11 @@ def test_files_without_tags_or_a_later_column_are_read_with_the_others(store):
     pq.write_table(old, f"{store.uri}/{'a' * 32}-0-0-48.pq", row_group_size=10)
     assert texts(store, [1, 2, 49, 50]) == ["1", "2", "49"]
     assert pa.concat_tables(map(store.read, store.files()))["reasoning"].drop_null().to_pylist() == ["because"]
+
+
+def test_a_large_set_is_not_opened_again_for_keys_that_it_lacks(store, monkeypatch):
+    for bucket, own in tables.split_by(tables.with_buckets(answers(range(100)), 1), "bucket"):
+        store.add(own, "ab", 1, bucket)
+    assert texts(store, range(99, 200)) == ["99"]
+    monkeypatch.setattr(tables, "open_parquet", None)
+    assert texts(store, range(200, 300)) == []

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 import weakref
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.config.jobfile import load_job
+from pipeline.engines import Engine
 from pipeline.io import tables
 from pipeline.media import decode
 from pipeline.planning.resolved import ResolvedJob
@@ -165,7 +166,9 @@ def test_a_choice_is_weighed_over_all_its_tokens():
         return [math.log(likelihood[prompt.token_ids][token]) for token in candidates]
 
     choices = [(5, 1, 3), (5, 2), (5, 1, 4)]
-    shares = asyncio.run(choice_probabilities(SimpleNamespace(score=score), Prompt((9,)), choices))
+    engine = SimpleNamespace(score=score)
+    engine.score_choices = MethodType(Engine.score_choices, engine)
+    shares = asyncio.run(choice_probabilities(engine, Prompt((9,)), choices))
     assert shares == pytest.approx([0.06 / 0.48, 0.3 / 0.48, 0.12 / 0.48])
 
 

@@ -30,7 +30,7 @@ def decode_plain(image: Image.Image, data: bytes) -> np.ndarray | None:
 
 
 def decode_reduced(image: Image.Image, data: bytes, least: tuple[int, int]) -> Image.Image | np.ndarray | None:
-    """In sRGB, at a half, a quarter or an eighth of its sides, which stay as long as `least`. None if that cannot be."""
+    """In sRGB, at a half, a quarter or an eighth of its sides, which stay as long as `least`, or else None."""
     scale = next((by for by in (8, 4, 2) if image.width >= by * least[0] and image.height >= by * least[1]), None)
     if scale is None or image.format not in FORMATS or image.mode != "RGB":
         return None

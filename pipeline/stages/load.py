@@ -69,7 +69,7 @@ class MediaReader:
             batch.append(item)
             tokens += sum(family.layout(info).rows for info in item.infos)
             requests += len(item.requests)
-            size += sum(memoryview(file).nbytes for file in item.files)
+            size += sum(file.nbytes if isinstance(file, np.ndarray) else len(file) for file in item.files)
         yield batch, True
 
     def _readable_items(

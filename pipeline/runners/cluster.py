@@ -20,7 +20,7 @@ from pipeline.engines.memory import card_bytes
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
 from pipeline.planning.placement import Cluster, Node
-from pipeline.runners.ray_internals import Watcher, autoscaler_groups
+from pipeline.runners.ray_internals import Watcher, autoscaler_groups, cpus_of_actors
 
 RAY_SERIES = "2.61"  # the one whose private parts ray_internals knows
 LOOK_SECONDS = 2.0  # between looks at the nodes
@@ -96,7 +96,7 @@ def wait_for_worker(seconds: float) -> None:
 
 
 def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
-    """It ends a dataset that has lost its last node with a CPU, or its last for one of these stages, for that long."""
+    """It ends a dataset that for that long has had no CPU to wait for, or no node for one of these stages."""
     looked = content = time.monotonic()
 
     def watch(_: object) -> None:
@@ -105,8 +105,10 @@ def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
             return
         looked, nodes = time.monotonic(), _live_nodes()
         missing = [f"for the {stage}" for stage in stages if not any(_node(node).takes(stage) for node in nodes)]
-        if not any(node["Resources"].get("CPU") for node in nodes):
+        if not (cpus := sum(node["Resources"].get("CPU", 0) for node in nodes)):
             missing = ["with a CPU"]
+        elif ray.available_resources().get("CPU", 0) < 1 and cpus - _cpus_kept() < 1:
+            missing = ["with a CPU that no actor or placement group holds"]
         if not missing:
             content = looked
         elif looked - content > seconds:
@@ -115,6 +117,14 @@ def deadline_for_nodes(seconds: float, stages: Sequence[str] = ()) -> Watcher:
             _log.warning("Waiting for a node %s, for up to %g s.", missing[0], seconds)
 
     return watch
+
+
+def _cpus_kept() -> float:
+    """Those that our tasks cannot have by waiting their turn. A driver inside a placement group may use that one."""
+    own = ray.util.get_current_placement_group()
+    groups = [group for key, group in ray.util.placement_group_table().items() if not own or key != own.id.hex()]
+    bundles = [bundle for group in groups if group["state"] == "CREATED" for bundle in group["bundles"].values()]
+    return cpus_of_actors() + sum(bundle.get("CPU", 0) for bundle in bundles)
 
 
 # A dead node is listed as alive for some seconds, and a task that is pinned to it fails once Ray knows.

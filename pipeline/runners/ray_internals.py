@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import ray
+from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.data import Dataset, ExecutionResources
 from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
@@ -124,3 +125,9 @@ def autoscaler_groups() -> list[tuple[int, int]]:
     config = ray._private.state.state.get_cluster_config()
     groups = config.node_group_configs if config else ()
     return [(int(group.resources.get("GPU", 0)), group.max_count) for group in groups]
+
+
+def cpus_of_actors() -> float:
+    """Those that live actors hold outside placement groups."""
+    records = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE")
+    return sum(ActorTableData.FromString(record).required_resources.get("CPU", 0) for record in records)

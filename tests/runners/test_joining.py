@@ -73,6 +73,7 @@ def test_a_dataset_waits_for_a_node_only_so_long(monkeypatch, cpus, role, words)
     poor = {"Alive": True, "Resources": {"CPU": cpus}, "Labels": {ROLE_LABEL: role}}
     looks, now = iter([poor, poor, good, poor, poor, poor]), [0]
     monkeypatch.setattr(ray, "nodes", lambda: [next(looks), good | {"Alive": False}])
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 2})
     monkeypatch.setattr(cluster.time, "monotonic", lambda: now[0])
     watch = cluster.deadline_for_nodes(25, ["readers", "encoders"])
     with pytest.raises(MmpipeError, match=rf"No node {words} joined within run.gpu_wait_seconds \(25 s\)"):

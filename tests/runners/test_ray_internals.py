@@ -8,7 +8,8 @@ import pytest
 import ray
 from ray.data import ActorPoolStrategy, TaskPoolStrategy
 
-from pipeline.runners import dataflow, ray_internals
+from pipeline.errors import MmpipeError
+from pipeline.runners import cluster, dataflow, ray_internals
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
 
@@ -78,3 +79,25 @@ def test_task_is_retried_only_after_a_worker_died(tmp_path):
 
 def test_autoscaler_groups_are_none_on_a_fixed_cluster():
     assert ray_internals.autoscaler_groups() == []
+
+
+def test_cpus_of_actors_tells_a_dataset_that_starves_from_one_that_is_busy(monkeypatch):
+    def each(seconds):
+        token = dataflow.node_wait_seconds.set(0.5)
+        try:
+            return list(dataflow.each(seconds, time.sleep))
+        finally:
+            dataflow.node_wait_seconds.reset(token)
+
+    monkeypatch.setattr(cluster, "LOOK_SECONDS", 0.1)
+    assert each([2, 2]) == [None, None]
+    group = ray.util.placement_group([{"CPU": 1}])
+    holder = ray.remote(num_cpus=1)(type("Holder", (), {})).remote()
+    try:
+        ray.get([group.ready(), holder.__ray_ready__.remote()])
+        assert ray_internals.cpus_of_actors() == 1
+        with pytest.raises(MmpipeError, match="No node with a CPU that no actor or placement group holds"):
+            each([0])
+    finally:
+        ray.kill(holder)
+        ray.util.remove_placement_group(group)

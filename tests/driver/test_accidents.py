@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import tarfile
 import threading
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -20,23 +19,11 @@ from pipeline.driver import flow
 from pipeline.driver.prune import prune
 from pipeline.io import storage
 from pipeline.report.status import read_status
-from pipeline.runners import dataflow
 from pipeline.sources import base
 from pipeline.stages import index
 from tests.support.jobs import picture, read_output, save_job, write_shard
-from tests.support.local import LocalRunner
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(flow, "Runner", LocalRunner)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    Path("in").mkdir()
-    with dataflow.in_process():
-        yield
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("here")]
 
 
 @pytest.fixture

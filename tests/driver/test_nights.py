@@ -2,34 +2,22 @@
 
 import json
 import re
-import signal
 from pathlib import Path
 
 import pytest
 
 import pipeline
 from pipeline.cli import main
-from pipeline.driver import flow
 from pipeline.io import storage
 from pipeline.report import write_report
 from pipeline.report.status import read_status
-from pipeline.runners import dataflow, logs
+from pipeline.runners import logs
 from pipeline.state.folder import StateFolder
 from pipeline.state.runs import read_runs
 from tests.support.jobs import picture, read_output, save_job, wait_for
 from tests.support.local import LocalRunner
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(flow, "Runner", LocalRunner)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    Path("in").mkdir()
-    with dataflow.in_process():
-        yield
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("here")]
 
 
 def add_photos(good=(), broken=()):

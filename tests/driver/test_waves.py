@@ -19,9 +19,9 @@ def test_one_engine_answers_every_wave_and_copies_in_waiting_waves_are_paid_once
     tickets, waves, group = tmp_path / "tickets", [], Planner.group
     tickets.mkdir()  # so that the engine answers nothing until the last wave is planned
 
-    def watch(planner, entries, folder, under_way):
+    def watch(planner, entries, folder, under_way, model):
         waves.append((len(entries), len(under_way)))
-        work = group(planner, entries, folder, under_way)
+        work = group(planner, entries, folder, under_way, model)
         if len(waves) == 4:
             tickets.rmdir()
         return work

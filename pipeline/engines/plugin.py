@@ -22,8 +22,12 @@ def settings() -> dict[str, Any]:
 def register() -> None:
     if not (chosen := settings()):
         return
-    from vllm import ModelRegistry
+    from vllm import ModelRegistry, __version_tuple__
 
+    if __version_tuple__[:2] < (0, 35):
+        from pipeline.engines.vllm import block_copies
+
+        block_copies.mend()
     for fatal in ("vllm.v1.engine.core", "vllm.v1.executor"):  # other loggers report faults that vLLM gets over
         logging.getLogger(fatal).addHandler(_CauseWriter(logging.ERROR))
     if "model" in chosen:

@@ -65,12 +65,13 @@ class TestQwen:
         wide, lead = photo("coffee", (1024, 256)), "This is the photo. " * 8
         cases = [case(wide, lead + question) for question in ("Describe it.", "Is this a cat?")]
         prompts = make_prompts(family, spec, cases)
-        ours = host.run(generate_all, prompts[:1], cases[:1])
+        unshared = host.run(generate_all, prompts, cases)
         shared = len(commonprefix([prompt.token_ids for prompt in prompts]))
         host.run(lambda engine, prefix: engine.prime(prefix), prompts[0].start(shared))
-        ours += host.run(generate_all, prompts[1:], cases[1:])
+        ours = host.run(generate_all, prompts, cases)
         image_end = ours[1].prompt_ids.index(family.marker("<|vision_end|>"))
-        assert ours[0].cached_tokens == 0 < image_end <= ours[1].cached_tokens
+        assert unshared[1].cached_tokens == 0 < image_end <= ours[1].cached_tokens
+        assert_agree(ours, unshared, 0.1)  # a block that is copied in part moves them by 0.2 or more
         stock = answer_cases(in_float32(family), STOCK, cases)
         assert_agree(ours, stock, BF16)
 

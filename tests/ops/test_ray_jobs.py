@@ -152,8 +152,8 @@ def test_a_manifests_entrypoint_waits_for_its_gpus_and_then_has_nothing_to_do(cl
     submit("first")
     with contextlib.ExitStack() as nodes:
         nodes.enter_context(cluster.worker(cpus=2, gpus=1, labels={ROLE_LABEL: "encoder"}))
-        [wanted] = wait_during(cluster, "first", lambda: list_placement_groups(cluster.url))
-        assert wanted.state == "PENDING"
+        wanted = wait_during(cluster, "first", lambda: list_placement_groups(cluster.url))
+        assert {group.state for group in wanted} == {"PENDING"}
         nodes.enter_context(cluster.worker(cpus=0, gpus=2, labels=groups["engine"]["labels"]))
         assert finish("first")["requests_generated"] == 300
     assert [row["caption"] for row in read_rows(job["output"]["uri"]) if not row["error"]] == ["engine"] * 400

@@ -39,13 +39,14 @@ NAMES = {
         ProcessorInputs.cache ProcessorInputs.mm_data_items ProcessorInputs.prompt""",
     "vllm.model_executor.models.interfaces": """SupportsEncoderCudaGraph.supports_encoder_cudagraph
         SupportsMultiModal.embed_multimodal SupportsMultiModal.supports_mm_device_do_normalize""",
-    # Caching only shared prefixes: primed.py.
+    # Caching only shared prefixes: primed.py and block_copies.py.
     "vllm.v1.core.kv_cache_coordinator": "KVCacheCoordinator.cache_blocks",
     "vllm.v1.core.kv_cache_manager": "KVCacheManager.coordinator",
     "vllm.v1.core.sched.async_scheduler": "AsyncScheduler",
     "vllm.v1.core.sched.scheduler": """Scheduler._mamba_block_aligned_split Scheduler.kv_cache_manager
         Scheduler.mamba_partial_cache_hit""",
     "vllm.v1.request": "Request.sampling_params",
+    "vllm.v1.worker.utils": "copy_kv_cache_blocks_inplace",
     # Each family's vllm.py.
     "vllm.model_executor.layers.layernorm": """GemmaRMSNorm.register_oot GemmaRMSNorm.forward_cuda
         GemmaRMSNorm.forward_native GemmaRMSNorm.variance_epsilon GemmaRMSNorm.weight""",

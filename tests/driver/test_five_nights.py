@@ -18,6 +18,7 @@ def test_five_nights(tmp_path, job, store, oracle):
     out, tickets = f"{store.uri}/out", tmp_path / "tickets"
     job["output"], job["run"] = {"uri": out}, {"max_error_rate": 0.1, "gpu_hour_price": 3}
     job["engine"]["args"]["capacity"] = 2
+    job["encoder"] = {"mode": "pool"}  # on two GPUs `auto` sends pixels, and the oracle knows embeddings
     path = save_job(tmp_path, job)
 
     def arrive(name, numbers, **columns):
@@ -70,4 +71,5 @@ def test_five_nights(tmp_path, job, store, oracle):
     assert sum(run.requests_generated for run in runs) == len(requests_seen(tmp_path / "seen")) == 110
     assert sum(name.endswith(".log") for name in storage.list_names(f"{out}/_state/runs")) == 3
     rows = read_rows(out)
-    assert len(rows) == 128 and all(oracle.matches(row["caption"], row["number"]) for row in rows)
+    assert len(rows) == 128
+    assert [row for row in rows if not oracle.matches(row["caption"], row["number"])] == []

@@ -25,7 +25,7 @@ def register() -> None:
     from vllm import ModelRegistry, __version_tuple__
 
     if __version_tuple__[:2] < (0, 35):
-        from pipeline.engines.vllm import block_copies
+        from pipeline.engines import block_copies
 
         block_copies.mend()
     for fatal in ("vllm.v1.engine.core", "vllm.v1.executor"):  # other loggers report faults that vLLM gets over

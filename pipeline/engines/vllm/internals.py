@@ -39,7 +39,7 @@ NAMES = {
         ProcessorInputs.cache ProcessorInputs.mm_data_items ProcessorInputs.prompt""",
     "vllm.model_executor.models.interfaces": """SupportsEncoderCudaGraph.supports_encoder_cudagraph
         SupportsMultiModal.embed_multimodal SupportsMultiModal.supports_mm_device_do_normalize""",
-    # Caching only shared prefixes: primed.py and block_copies.py.
+    # Caching only shared prefixes: primed.py and ../block_copies.py.
     "vllm.v1.core.kv_cache_coordinator": "KVCacheCoordinator.cache_blocks",
     "vllm.v1.core.kv_cache_manager": "KVCacheManager.coordinator",
     "vllm.v1.core.sched.async_scheduler": "AsyncScheduler",

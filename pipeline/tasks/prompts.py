@@ -35,6 +35,7 @@ def _bind(variables: frozenset[str], columns: tuple[str, ...]) -> list[tuple[str
 
 class Template:
     _error_code = "bad_prompt"
+    _is_condition = False
 
     def __init__(self, setting: str, source: str, marker: str | None) -> None:
         self.setting, self.source = setting, source
@@ -43,7 +44,7 @@ class Template:
         if marker and self._stand_in:
             source = source.replace(marker, self._stand_in)
         try:
-            self._template = BoundedTemplate(source, isinstance(self, Condition))
+            self._template = BoundedTemplate(source, self._is_condition)
             self.variables = self._template.variables
             self._try_out()
         except OverLimitError as error:
@@ -93,6 +94,7 @@ class Condition(Template):
     """An expression over a row's columns, with or without the double braces of a prompt."""
 
     _error_code = "bad_condition"
+    _is_condition = True
 
     def __init__(self, setting: str, source: str) -> None:
         bare = re.sub(r"^\s*\{\{(.*)\}\}\s*$", r"\1", source, flags=re.DOTALL)

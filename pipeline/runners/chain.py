@@ -1,5 +1,6 @@
 """Step 3, seen from the driver: a dataset that stays, with its models loaded, and takes work as it is planned."""
 
+import copy
 import itertools
 import threading
 import time
@@ -75,7 +76,8 @@ class Chain:
         self._failure: BaseException | None = None
         self._aborted = threading.Event()
         self._coordinator = ray.remote(Coordinator).options(**on_this_node()).remote()
-        dataset = wire(resolved, state, self._cluster, reservation, self._coordinator, local)
+        # Ray pickles the job on its own threads, and fails if the driver caches a property on it meanwhile.
+        dataset = wire(copy.deepcopy(resolved), state, self._cluster, reservation, self._coordinator, local)
         self._queues = QueueGauge(state.output)
         self._thread = threading.Thread(target=self._collect, args=(dataset,), name="mmpipe-chain", daemon=True)
         self._thread.start()

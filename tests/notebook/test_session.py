@@ -15,6 +15,8 @@ import ray
 from PIL import Image
 
 import pipeline
+from pipeline.models.base import Family
+from pipeline.runners.runner import Runner
 from tests.ops.engine import BACKEND
 from tests.support.jobs import picture, pixels, read_output, stand_in_job, wait_for, write_shard
 from tests.support.stand_in import requests_seen
@@ -189,6 +191,25 @@ class TestOnAPretendedGpu:
             signal.signal(signal.SIGINT, usual)
         self.assert_freed(tmp_path)
         assert session.ask(images(), "Again?").summary.requests_generated == 3
+
+    def test_indexing_may_cache_on_the_job_while_ray_sends_it_to_the_actors(self, cheap_model, monkeypatch):
+        drivers, cached = [], []
+        start_early, state_of = Runner.start_early, Family.__getstate__
+
+        def note_the_job(runner, resolved, *others):
+            drivers.append(resolved)
+            start_early(runner, resolved, *others)
+
+        def cache_in_mid_pickle(family):
+            if threading.current_thread() is not threading.main_thread():
+                cached.append(vars(drivers[0]).setdefault(f"cached_{len(cached)}", True))
+            return state_of(family)
+
+        monkeypatch.setattr(Runner, "start_early", note_the_job)
+        monkeypatch.setattr(Family, "__getstate__", cache_in_mid_pickle)
+        job = {"engine": {"backend": BACKEND}, "encoder": {"mode": "engine"}}
+        assert pipeline.ask(images(), "What?", job=job, model=cheap_model).summary.requests_generated == 3
+        assert cached
 
 
 def test_before_shutdown_unloads_a_session_and_its_next_call_starts_ray_again(tmp_path, cheap_model):

@@ -10,11 +10,12 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import IO, TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -23,11 +24,14 @@ from pipeline.errors import MmpipeError, RowError
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
+    _Running = tuple[subprocess.Popen[bytes], Connection, IO[bytes]]
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Reply = tuple[bytes, list[int]]  # a pickle, and the sizes of the arrays that it leaves out
 
 _TRIES = 2  # the first child may have been killed from outside, or harmed by an earlier file
-_START = "import sys; sys.path[:] = sys.argv[2:]; from pipeline.media.isolation import serve; serve(int(sys.argv[1]))"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.media.isolation import serve; serve({}, {})"
 
 
 class Child:
@@ -35,15 +39,15 @@ class Child:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: _Running | None = None
 
     def call(self, *message: object) -> Any:
         with self._lock:
             for _ in range(_TRIES):
-                pipe = self._running[1] if self._running else self._start()
+                _, pipe, scratch = self._running or self._start()
                 try:
                     pipe.send(message)
-                    result = _receive(pipe)
+                    result = _unpack(pipe.recv(), scratch)
                 except (EOFError, OSError):
                     if (status := self.stop()) == -signal.SIGPROF:
                         raise RowError("too_slow", "it takes longer than media.max_render_seconds") from None
@@ -62,22 +66,25 @@ class Child:
     def stop(self) -> int:
         if self._running is None:
             return 0
-        (process, pipe), self._running = self._running, None
+        (process, pipe, scratch), self._running = self._running, None
         pipe.close()
+        scratch.close()
         return process.wait()
 
-    def _start(self) -> Connection:
+    def _start(self) -> _Running:
         from multiprocessing.connection import Pipe
 
         ours, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
-            self._running = subprocess.Popen(command, pass_fds=[theirs.fileno()]), ours
+            scratch = tempfile.TemporaryFile(prefix="mmpipe-")  # noqa: SIM115
+            shared = theirs.fileno(), scratch.fileno()
+            command = [sys.executable, "-c", _START.format(*shared), *sys.path]
+            self._running = subprocess.Popen(command, pass_fds=shared), ours, scratch
         try:
             ours.recv()
         except EOFError:  # no file is to blame
             raise MmpipeError(f"A process for decoding could not start (exit status {self.stop()}).") from None
-        return ours
+        return self._running
 
 
 _child: Child | None = None
@@ -114,28 +121,25 @@ def cpu_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _send(pipe: Connection, value: object) -> None:
-    """Arrays follow the pickle as they are, which spares three copies of each."""
+def _pack(value: object, scratch: int) -> Reply:
+    """Arrays go through a file that both processes hold, at half the cost of the pipe."""
     arrays: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
-    pipe.send((head, [len(array.raw()) for array in arrays]))
-    for rest in (array.raw() for array in arrays):
-        while rest:
-            rest = rest[os.write(pipe.fileno(), rest) :]
+    if arrays:
+        with open(scratch, "wb", closefd=False) as file:
+            file.seek(0)
+            file.writelines(array.raw() for array in arrays)
+    return head, [len(array.raw()) for array in arrays]
 
 
-def _receive(pipe: Connection) -> Any:
-    head, sizes = pipe.recv()
+def _unpack(reply: Reply, scratch: IO[bytes]) -> Any:
+    head, sizes = reply
     arrays = [np.empty(size, np.uint8) for size in sizes]
-    for rest in (array.data for array in arrays):
-        while rest:
-            if not (count := os.readv(pipe.fileno(), [rest])):
-                raise EOFError
-            rest = rest[count:]
+    os.preadv(scratch.fileno(), [array.data for array in arrays], 0)
     return pickle.loads(head, buffers=arrays)
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, scratch: int) -> None:
     from multiprocessing.connection import Connection
 
     pipe = Connection(descriptor)
@@ -147,8 +151,8 @@ def serve(descriptor: int) -> None:
         except (EOFError, ConnectionError):
             return
         try:
-            result = function(*arguments, **options)
+            reply = _pack(function(*arguments, **options), scratch)
         except Exception as error:
-            result = error
+            reply = _pack(error, scratch)
         with suppress(ConnectionError):
-            _send(pipe, result)
+            pipe.send(reply)

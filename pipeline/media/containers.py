@@ -10,6 +10,10 @@ from pipeline.config.media import MediaConfig
 DOCUMENT, VIDEO = "document", "video"
 SETTINGS = {DOCUMENT: "input.pages", VIDEO: "media.video"}
 Opened = Collection[str]  # the kinds that a job has turned on
+# MP4 and QuickTime, and Matroska and WebM.
+READABLE_VIDEO = (
+    rb"\0...(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx |M4[AB] )|moov|free|skip|wide\0)|....mdat|\x1a\x45\xdf\xa3"
+)
 
 
 class Format(NamedTuple):
@@ -21,12 +25,7 @@ class Format(NamedTuple):
 
 _FORMATS = (
     Format(DOCUMENT, "Tiff", "tif tiff", rb"II[*+]\0|MM\0[*+]"),
-    Format(
-        VIDEO,
-        "Video",
-        "mp4 m4v mov mkv webm",
-        rb"\0...(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx |M4[AB] )|moov|free|skip|wide\0)|....mdat|\x1a\x45\xdf\xa3",
-    ),
+    Format(VIDEO, "Video", "mp4 m4v mov mkv webm", READABLE_VIDEO),
     Format(DOCUMENT, "Pdf", "pdf", rb"(?!\xff\xd8|\x89PNG|PK).{0,200}%PDF-\d"),
 )
 _BY_SUFFIX = {suffix: each for each in _FORMATS for suffix in each.suffixes.split()}

@@ -2,20 +2,17 @@
 
 import re
 
-from pipeline.media.containers import SETTINGS, container_of_bytes
+from pipeline.media.containers import READABLE_VIDEO, SETTINGS, container_of_bytes
 
-# MP4 and QuickTime, Matroska and WebM, AVI, Flash, Windows Media, and MPEG's two streams.
-_VIDEO = (
-    rb"(?s)....(ftyp(?!avi[fs]|he[iv][cxms]|m[is]f1|crx )|moov|mdat|wide\0)|\0...(free|skip)|\x1a\x45\xdf\xa3"
-    rb"|RIFF....AVI |FLV\x01|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
-)
+# AVI, Flash, Windows Media, and MPEG's two streams.
+_OTHER_VIDEO = rb"RIFF....AVI |FLV\x01|\x30\x26\xb2\x75|\0\0\x01[\xb3\xba]|G\x40.{186}G"
 _OTHERS = (
     (rb"(?is).{0,200}<svg", "an SVG drawing"),
     (rb"(\xef\xbb\xbf)?\s*<", "a web page"),
     (rb"version https://git-lfs", "a Git LFS pointer"),
     (rb"(?s).{0,200}%PDF-", "a PDF"),
     (rb"(?s)....ftypM4[AB] ", "MP4 audio"),
-    (_VIDEO, "a video"),
+    (rb"(?s)%b|%b" % (READABLE_VIDEO, _OTHER_VIDEO), "a video"),
     (rb"[\t\n\r -~]+\Z", "text"),
 )
 

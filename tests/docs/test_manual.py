@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import ray
 from PIL import Image
 
 from jobs.demo import FILES
@@ -151,8 +152,9 @@ def test_evaluate(follow):
 
 @pytest.mark.ray
 @pytest.mark.long
-def test_ray_data(follow, local_ray):
-    follow("docs/how-to/ray-data.md")
+def test_ray_data(follow):
+    with ray.init(address="local", num_cpus=2, include_dashboard=False):  # in the folder that the page's paths start at
+        follow("docs/how-to/ray-data.md")
     assert len(column(pq.read_table("answers").to_pylist(), "caption")) == 6
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from tests.engines.videos import frames
 from tests.gpu.support import MARKS, ON_CPU, printed, small_job, start
-from tests.support.parted import write_clip
 
 pytestmark = MARKS
 
@@ -63,6 +62,8 @@ def test_a_compiled_model_with_cuda_graphs_agrees_too(folder, family, monkeypatc
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
 def test_clips_agree_as_true_video(folder, family):
+    from tests.support.parted import write_clip  # the other tests run without PyAV
+
     for row in range(ROWS):
         write_clip(folder / f"clips/{row}.mp4", frames(10 + row)[row:])
     sections = {"input": {"uri": str(folder / "clips")}, "media": {"video": {"frames": 5}}}

@@ -79,19 +79,28 @@ def _resize(executor: Any, sizes: Sizes) -> None:
     executor._options.resource_limits = ExecutionResources.for_limits(object_store_memory=sizes.queue_bytes)
 
 
-def keep_share(dataset: Dataset) -> None:
-    """Ray divides each node among all live datasets, and rounds down.
+def keep_moving(dataset: Dataset) -> None:
+    """Ray lets a stage exceed its budget only while no task of the dataset runs, and ours has one that waits for work.
 
-    It lets one that gets no CPU go on only while none of its tasks is running, and ours has one that waits for work.
+    A stage has no budget when the node's CPUs, divided among all live datasets, round down to none, or when one block
+    is larger than its part of the queues.
     """
-    dataset.context.custom_execution_callback_classes.append(_KeepShare)
+    dataset.context.custom_execution_callback_classes.append(_KeepMoving)
 
 
-class _KeepShare(ExecutionCallback):
+class _KeepMoving(ExecutionCallback):
     def before_execution_starts(self, executor: Any) -> None:
-        manager = executor._resource_manager
-        share = manager._get_total_resources
+        manager, states = executor._resource_manager, executor._topology
+        share, allocator = manager._get_total_resources, manager.op_resource_allocator
+        fits, operators = allocator.can_submit_new_task, list(states)
+
+        def all_wait_for(operator: Any) -> bool:
+            later = operators[operators.index(operator) + 1 :]
+            busy = (each.num_active_tasks() or states[each].total_enqueued_input_blocks() for each in later)
+            return not (operator.num_active_tasks() or any(busy))
+
         manager._get_total_resources = lambda: share().max(_LEAST_SHARE)
+        allocator.can_submit_new_task = lambda operator: fits(operator) or all_wait_for(operator)
 
 
 def map_with_own_options(dataset: Dataset, actor: type, own: Callable[[], dict[str, Any]], **options: Any) -> Dataset:

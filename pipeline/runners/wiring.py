@@ -19,7 +19,7 @@ from pipeline.planning.resolved import ResolvedJob
 from pipeline.runners import dataflow, pacing
 from pipeline.runners.actors import EncoderActor, EngineActor
 from pipeline.runners.cluster import on_this_node
-from pipeline.runners.ray_internals import keep_share, map_with_own_options
+from pipeline.runners.ray_internals import keep_moving, map_with_own_options
 from pipeline.runners.reservation import Reservation
 from pipeline.runners.specs import engine_spec
 from pipeline.stages.encode import Encoder, let_idle_threads_sleep
@@ -42,6 +42,7 @@ def wire(
     with dataflow.data_context(target_max_block_size=1) as context:
         context.memory_usage_poll_interval_s = None  # or each task starts a thread to measure itself
         context.issue_detectors_config.detectors = []  # they take a stage that waits for orders to have hung
+        context.op_resource_reservation_enabled = True  # which divides the queues' budget among the stages
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=sizes.queue_bytes)
         # A pool never shrinks, since an actor that left in a lull would have to load its weights again.
         context.autoscaling_config = replace(
@@ -68,7 +69,7 @@ def wire(
     engine = partial(_start_engine, resolved, placement, coordinator, store)
     calls = pacing.engine_calls(resolved.job, placement)
     dataset = _map_actors(dataset, EngineActor, engine, placement.engines, calls, reservation.for_engine)
-    keep_share(dataset)
+    keep_moving(dataset)
     return dataset
 
 

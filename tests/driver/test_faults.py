@@ -47,13 +47,25 @@ def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, local_ray)
     wait_for(lambda: not ours(), 30)
 
 
-@pytest.mark.long
-def test_a_slow_engine_holds_the_encoder_back(tmp_path, job, local_ray):
-    # 600 embeddings of 2 MiB each would not fit in this cluster's object store.
+@pytest.fixture
+def wide_model(tmp_path):
+    """Each of its embeddings takes 2 MiB."""
     wide = {"hidden_size": 8192, "num_hidden_layers": 0, "vocab_size": 512}
-    model = write_checkpoint(
+    return write_checkpoint(
         "smolvlm", tmp_path / "model", cheap=True, dtype="float32", text=wide, vision={"image_size": 256}
     )
+
+
+@pytest.mark.timeout(240)
+def test_parcels_larger_than_the_queues_pass_one_at_a_time(tmp_path, job, wide_model):
+    write_shard(tmp_path / "in/a.parquet", list(range(40)))
+    job["engine"]["args"]["capacity"] = 4
+    assert pipeline.run(job, model=wide_model, set={"run.queue_mib": 1}).requests_generated == 40
+
+
+@pytest.mark.long
+def test_a_slow_engine_holds_the_encoder_back(tmp_path, job, wide_model, local_ray):
+    # 600 embeddings would not fit in this cluster's object store.
     write_shard(tmp_path / "in/a.parquet", list(range(600)))
     job["engine"]["args"] |= {"delay": 0.1, "capacity": 4}
     budget = {"engine.queue_mib": 32, "run.queue_mib": 128}
@@ -68,7 +80,7 @@ def test_a_slow_engine_holds_the_encoder_back(tmp_path, job, local_ray):
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
-        assert pipeline.run(job, model=model, set=budget).requests_generated == 600
+        assert pipeline.run(job, model=wide_model, set=budget).requests_generated == 600
     finally:
         ended.set()
         sampler.join()

@@ -7,6 +7,7 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 import pipeline
 from pipeline.report.status import read_status
+from pipeline.runners.pacing import PACES
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, wait_for, write_shard
 
@@ -84,7 +85,8 @@ def test_a_slow_engine_holds_the_encoder_back(tmp_path, job, wide_model, local_r
     finally:
         ended.set()
         sampler.join()
-    assert 8 << 20 < max(stat.object_store_bytes_used for stat in stats) <= 128 << 20
+    unweighed = 16 * PACES["cpu"].encoder_calls  # MiB in the parcels that begin before Ray has seen the size of one
+    assert 8 << 20 < max(stat.object_store_bytes_used for stat in stats) <= (128 + unweighed) << 20
     assert stats[-1].spilled_bytes_total == 0
 
 

@@ -28,7 +28,7 @@ test-gpu: .tools/gpu/.installed
 	.tools/gpu/bin/pytest -m gpu -n 8 tests/gpu $(ARGS)
 
 quick: .venv/.installed
-	$(PAIRED) -m "not ray and not vllm and not weights and not s3 and not kubernetes and not browser and not slow" $(ARGS)
+	$(PAIRED) -m "not ($(ALONE) or weights or s3 or kubernetes or browser or slow or long)" $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

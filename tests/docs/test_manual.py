@@ -140,6 +140,7 @@ def test_cascade(follow):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_notebooks(follow):
     [rows] = follow("docs/how-to/notebooks.md").outputs
     assert len(column(rows, "generated_text")) == 6 and "in one sentence" in Path("job.yaml").read_text()

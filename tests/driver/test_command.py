@@ -13,9 +13,8 @@ from tests.support.stand_in import requests_seen
 pytestmark = pytest.mark.ray
 
 
-@pytest.mark.parametrize(
-    "stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.long)], ids=["SIGTERM", "Ctrl-C"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_a_stopped_run_keeps_its_answers_and_resumes(tmp_path, job, oracle, stop):
     write_shard(tmp_path / "in/a.parquet", list(range(400)))
     path, out = save_job(tmp_path, job), tmp_path / "out"

@@ -38,7 +38,9 @@ def deaths(tmp_path_factory):
         ray.shutdown()
 
 
-@pytest.mark.parametrize("by", ["pixels", "bytes"], ids=["while indexing", "while resizing"])
+@pytest.mark.parametrize(
+    "by", ["pixels", pytest.param("bytes", marks=pytest.mark.long)], ids=["while indexing", "while resizing"]
+)
 def test_it_costs_one_worker_and_one_row(tmp_path, job, oracle, deaths, by):
     deaths.write_text("")
     write_shard(tmp_path / "in/a.parquet", [1, 2, 3])

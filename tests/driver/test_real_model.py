@@ -13,9 +13,8 @@ from skimage import data
 
 from tests.support.jobs import read_output, run_command, save_job
 
-pytestmark = [pytest.mark.ray, pytest.mark.weights]
+pytestmark = [pytest.mark.ray, pytest.mark.weights, pytest.mark.long]
 
-LONG = pytest.mark.long
 PHOTOS = {"cat": data.chelsea, "coffee": data.coffee, "rocket": data.rocket}
 WORDS = {"cat": ("cat",), "coffee": ("coffee", "cup", "espresso"), "rocket": ("rocket", "launch", "tower")}
 SCHEMA = {
@@ -34,10 +33,8 @@ def saved(name, format):
     ("settings", "engine", "mode"),
     [
         pytest.param({}, "vllm", "pool", marks=pytest.mark.vllm, id="auto"),
-        pytest.param(
-            {"encoder": {"mode": "engine"}}, "vllm", "engine", marks=[pytest.mark.vllm, LONG], id="stock-vllm"
-        ),
-        pytest.param({"engine": {"backend": "transformers"}}, "transformers", "pool", marks=LONG, id="transformers"),
+        pytest.param({"encoder": {"mode": "engine"}}, "vllm", "engine", marks=pytest.mark.vllm, id="stock-vllm"),
+        pytest.param({"engine": {"backend": "transformers"}}, "transformers", "pool", id="transformers"),
     ],
 )
 def test_every_copy_gets_its_own_photos_answer(tmp_path, settings, engine, mode):

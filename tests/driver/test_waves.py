@@ -36,6 +36,7 @@ def test_one_engine_answers_every_wave_and_copies_in_waiting_waves_are_paid_once
     assert len(rows) == 33 and all(oracle.matches(row["caption"], row["number"]) for row in rows)
 
 
+@pytest.mark.long
 def test_a_later_wave_that_outgrows_the_engine_loads_it_again(tmp_path, job, oracle):
     write_shard(tmp_path / "in/b.parquet", [2], **{f"image_{at}": [picture(2)] for at in range(2, 10)})
     write_shard(tmp_path / "in/a.parquet", [1], **{f"image_{at}": pa.nulls(1, pa.binary()) for at in range(2, 10)})

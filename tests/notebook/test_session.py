@@ -171,6 +171,7 @@ class TestOnAPretendedGpu:
         with pytest.raises(pipeline.ConfigError, match="closed"):
             session.ask(images(), "What?")
 
+    @pytest.mark.long
     def test_an_error_frees_it(self, session, tmp_path):
         rows = [{"image": picture(1), "text": f"forbidden {number}"} for number in range(100)]
         with pytest.raises(pipeline.MmpipeError, match="max_error_rate"):
@@ -212,6 +213,7 @@ class TestOnAPretendedGpu:
         assert cached
 
 
+@pytest.mark.long
 def test_before_shutdown_unloads_a_session_and_its_next_call_starts_ray_again(tmp_path, cheap_model):
     with pipeline.Session({"engine": stand_in_job(tmp_path, "")["engine"]}, model=cheap_model) as session:
         session.ask(images(), "What?")

@@ -124,6 +124,7 @@ def test_a_job_is_refused_until_the_workers_have_what_it_needs(cluster, checkout
         assert status == 1 and "does not share" in log and "index:" not in log, log
 
 
+@pytest.mark.long
 def test_a_manifests_entrypoint_waits_for_its_gpus_and_then_has_nothing_to_do(cluster, checkout, wheel, job, tmp_path):
     job |= {"engine": {"backend": engine.BACKEND, "replicas": 2}, "encoder": {"mode": "engine"}}
     spec = job_spec(rendered(save_job(tmp_path, job), *NIGHTLY))

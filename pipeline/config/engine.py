@@ -87,6 +87,8 @@ class EngineConfig:
     """The most tokens that a prompt and its answer may take together, where the default is what the job needs."""
     queue_mib: int = setting(1024, "nothing", ge=1)
     """How many MiB of embeddings one engine may hold for the requests that it has accepted."""
+    load_timeout: float = setting(21600.0, "nothing", gt=0)
+    """How many seconds an engine or an encoder may take to download and load the model before the run fails."""
     request_timeout: float = setting(1800.0, "nothing", gt=0)
     """How many seconds one request may take before it fails."""
     args: dict[str, Any] = setting(dict, "answers")  # noqa: RUF009

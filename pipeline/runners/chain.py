@@ -145,6 +145,8 @@ class Chain:
         try:
             while not self._aborted.wait(LOOK_SECONDS):
                 self._meter()
+                if reason := ray.get(self._coordinator.failure.remote()):
+                    raise MmpipeError(reason)
                 self._cluster = live_cluster()
                 self.placement = grown(self._job, self.placement, self._cluster)
                 self._new_sizes.put(pacing.sizes(self._job, self._cluster, self.placement))

@@ -18,6 +18,7 @@ class Coordinator(Ledger):
         self._orders: dict[int, Order] = {}
         self._posted = 0
         self._closed = False
+        self._failure: str | None = None
 
     async def post_spec(self, spec: EngineSpec) -> None:
         async with self._changed:
@@ -43,6 +44,12 @@ class Coordinator(Ledger):
         async with self._changed:
             await self._changed.wait_for(lambda: number < self._posted or self._closed)
             return None if self._closed else self._orders.get(number, Order(number))
+
+    def give_up(self, reason: str) -> None:
+        self._failure = reason
+
+    def failure(self) -> str | None:
+        return self._failure
 
     async def close(self) -> None:
         async with self._changed:

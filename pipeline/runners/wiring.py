@@ -1,7 +1,9 @@
 """Step 3 as one Ray dataset: orders, fetch, prepare, encoders and engines, with bounded queues between."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -94,7 +96,8 @@ def _start_encoder(resolved: ResolvedJob, placement: Placement, coordinator: Any
     if not (spec and spec.max_media):
         return None
     encoders = placement.encoders
-    return Encoder(resolved, placement.device, encoders.memory, encoders.most, pools=placement.backend == NO_ENGINE)
+    with _time_to_load("An encoder", resolved, coordinator):
+        return Encoder(resolved, placement.device, encoders.memory, encoders.most, pools=placement.backend == NO_ENGINE)
 
 
 def _start_engine(
@@ -102,9 +105,23 @@ def _start_engine(
 ) -> Generator | None:
     engine_class(placement.backend).preload(engine_spec(resolved, placement))
     spec = ray.get(coordinator.spec.remote())
-    return spec and Generator(
-        resolved.family, spec, store, lambda name, *more: getattr(coordinator, name).remote(*more)
-    )
+    with _time_to_load("An engine", resolved, coordinator):
+        return spec and Generator(
+            resolved.family, spec, store, lambda name, *more: getattr(coordinator, name).remote(*more)
+        )
+
+
+@contextmanager
+def _time_to_load(who: str, resolved: ResolvedJob, coordinator: Any) -> Iterator[None]:
+    """A load cannot be interrupted, so the driver is told, and it kills the actor."""
+    seconds = resolved.job.engine.load_timeout
+    reason = f"{who} did not load the model within engine.load_timeout ({seconds:g} s): read _run.log, or allow longer."
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), coordinator.give_up.remote, [reason])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _store_through(coordinator: Any, uri: str, answers: pa.Table) -> None:

@@ -6,12 +6,13 @@ import json
 
 import duckdb
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.support.jobs import picture, read_output, write_shard
+from tests.support.jobs import picture, read_output, wait_for, write_shard
 from tests.support.stand_in import requests_seen
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
@@ -148,6 +149,15 @@ def test_a_job_that_cannot_work_is_refused_before_an_engine_starts(tmp_path, job
     with pytest.raises(pipeline.ConfigError, match=words):
         pipeline.run(job, set=change)
     assert not (tmp_path / "seen").exists()
+
+
+def test_an_engine_that_never_loads_fails_the_run(tmp_path, job):
+    write_shard(tmp_path / "in/a.parquet", [1])
+    job["encoder"] = {"mode": "engine"}
+    with pytest.raises(pipeline.MmpipeError, match=r"An engine did not load .*engine.load_timeout \(1 s\)"):
+        pipeline.run(job, set={"engine.args.load_seconds": 3600, "engine.load_timeout": 1})
+    assert not (tmp_path / "out/_SUCCESS").exists()
+    wait_for(lambda: not any("EngineActor" in str(each.info) for each in psutil.process_iter(["cmdline"])), 30)
 
 
 def test_an_engine_that_cannot_start_fails_the_run_with_its_reason(tmp_path, job):

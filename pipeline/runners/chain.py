@@ -175,12 +175,13 @@ class Chain:
     def _collect(self, dataset: Dataset) -> None:
         dataflow.node_wait_seconds.set(self._job.run.gpu_wait_seconds)
         stages = [stage for stage in KEPT_OFF if stage != "encoders" or self.placement.encoders]
+        awaited = stages if self.placement.device == "cpu" else ()
         try:
             with (
                 scheduling_every(pacing.PACES[self.placement.device].scheduling_seconds),
                 watching(dataset, self._step),
             ):
-                for parcel in dataflow.results(dataset, stages if self.placement.device == "cpu" else ()):
+                for parcel in dataflow.results(dataset, awaited, busy=lambda: bool(self._submissions)):
                     try:
                         self._take(parcel)
                     except Exception as error:  # Ray would kill the engines before they have stored their answers

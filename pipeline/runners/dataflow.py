@@ -19,7 +19,7 @@ from pipeline.io import tables
 from pipeline.media.isolation import isolated
 from pipeline.runners.cluster import deadline_for_nodes
 from pipeline.runners.processes import freeze_imports, keep_freed_memory
-from pipeline.runners.ray_internals import task_is_retried, watching
+from pipeline.runners.ray_internals import sharing_cpus, task_is_retried, watching
 from pipeline.stages.parcels import pack, unpack
 
 # A column to shuffle by, and what to do with each partition.
@@ -77,13 +77,16 @@ def on_values(block: pa.Table, function: Callable[[Any], object]) -> Iterator[pa
         freeze_imports()
 
 
-def results(dataset: Dataset, stages: Sequence[str] = ()) -> Generator[Any, None, None]:
+def results(
+    dataset: Dataset, stages: Sequence[str] = (), busy: Callable[[], bool] = lambda: True
+) -> Generator[Any, None, None]:
     """Run a dataset of packed values. A worker's error is raised as itself, if it is one of ours or an OSError.
 
-    It fails if for too long there is no node with a CPU, or none for one of the `stages`.
+    It fails if for too long there is no node with a CPU, or none for one of the `stages`. While it is not `busy`,
+    it leaves its CPUs to other datasets.
     """
     try:
-        with watching(dataset, deadline_for_nodes(node_wait_seconds.get(), stages)):
+        with watching(dataset, deadline_for_nodes(node_wait_seconds.get(), stages)), sharing_cpus(dataset, busy):
             for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 yield from unpack(block) if len(block) else ()
     except RayError as error:

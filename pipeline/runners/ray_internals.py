@@ -26,6 +26,12 @@ class Sizes:
     queue_bytes: int
 
 
+@dataclass
+class _Claim:
+    busy: Callable[[], bool]
+    cpus: float = 0  # that Ray Data has set aside for the dataset
+
+
 # It takes each operator's name and the bytes of its blocks in the object store, and may return new sizes.
 Watcher = Callable[[dict[str, int]], Sizes | None]
 
@@ -34,6 +40,8 @@ _LEAST_SHARE = ExecutionResources(cpu=2, gpu=1 << 20)
 _WATCHERS = "mmpipe_watchers"
 _watchers: dict[int, Watcher] = {}  # a dataset's context travels to the workers, so it holds only numbers
 _numbers = itertools.count()
+_CLAIM = "mmpipe_claim"
+_claims: dict[int, _Claim] = {}
 
 
 @contextmanager
@@ -77,6 +85,35 @@ def _resize(executor: Any, sizes: Sizes) -> None:
         if caps[operator] < math.inf:
             caps[operator] = operator._max_concurrency = sizes.tasks
     executor._options.resource_limits = ExecutionResources.for_limits(object_store_memory=sizes.queue_bytes)
+
+
+@contextmanager
+def sharing_cpus(dataset: Dataset, busy: Callable[[], bool]) -> Iterator[None]:
+    """Such datasets pool the CPUs that Ray Data gives them, and those that are busy take equal parts.
+
+    Left to itself, it serves the oldest dataset's wishes first, and keeps them for minutes after its work has ended.
+    """
+    _claims[number := next(_numbers)] = _Claim(busy)
+    dataset.context.custom_execution_callback_classes.insert(0, _Share)  # before keep_moving raises the share
+    dataset.context.set_config(_CLAIM, number)
+    try:
+        yield
+    finally:
+        del _claims[number]
+
+
+class _Share(ExecutionCallback):
+    def before_execution_starts(self, executor: Any) -> None:
+        manager, own = executor._resource_manager, _claims[executor._data_context.get_config(_CLAIM)]
+        granted = manager._get_total_resources
+
+        def share() -> ExecutionResources:
+            resources, claims = granted(), list(_claims.values())
+            own.cpus = resources.cpu
+            rivals = sum(claim.busy() for claim in claims if claim is not own)
+            return resources.copy(cpu=sum(claim.cpus for claim in claims) / (1 + rivals))
+
+        manager._get_total_resources = share
 
 
 def keep_moving(dataset: Dataset) -> None:

@@ -18,6 +18,7 @@ import pipeline
 from pipeline.models.base import Family
 from pipeline.runners.runner import Runner
 from tests.ops.engine import BACKEND
+from tests.runners.support import cpus_of_a_new_dataset
 from tests.support.jobs import picture, pixels, read_output, stand_in_job, wait_for, write_shard
 from tests.support.stand_in import requests_seen
 
@@ -91,6 +92,10 @@ class TestOnCpus:
             counts("{{ missing }}")
         assert [counts("Second?"), counts("First?")] == [(50, 0, 50), (50, 0, 0)]
         assert len(list((folder / "seen").iterdir())) == 1  # one engine, ever
+
+    def test_between_calls_it_leaves_every_cpu_to_indexing(self, session):
+        session.ask(images(), "What?")
+        assert 2 in cpus_of_a_new_dataset()
 
     def test_a_result_converts_and_outlives_the_next_call(self, session):
         tasks = {"indoors": {"prompt": "Indoors?", "choices": ["yes", "no"]}}

@@ -1,3 +1,8 @@
+import time
+
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+from pipeline.runners import dataflow
 from tests.support.jobs import read_output, save_job, stand_in_job, wait_for, write_shard
 
 ROWS = 96
@@ -30,3 +35,18 @@ class Run:
         self.driver.finish()
         rows = read_output(self.folder / "out")
         assert sorted(row["number"] for row in rows if not row["error"]) == list(range(ROWS))
+
+
+def cpus_of_a_new_dataset():
+    """The shares that it is given in its first seconds."""
+    seen = set()
+
+    class Note(ExecutionCallback):
+        def on_execution_step(self, executor):
+            seen.add(executor._resource_manager._get_total_resources().cpu)
+
+    with dataflow.data_context() as context:
+        context.custom_execution_callback_classes = [Note]
+        dataset = dataflow.map_blocks(dataflow.from_values([2]), dataflow.on_values, time.sleep)
+    list(dataflow.results(dataset))
+    return seen

@@ -3,13 +3,17 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 from ray.data import ActorPoolStrategy, TaskPoolStrategy
+from ray.data._internal.cluster_autoscaler.rate_based_cluster_autoscaler import RateBasedClusterAutoscaler
 
 from pipeline.errors import MmpipeError
 from pipeline.runners import cluster, dataflow, ray_internals
+from tests.runners.support import cpus_of_a_new_dataset
+from tests.support.jobs import wait_for
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
 
@@ -64,6 +68,27 @@ def test_a_watcher_can_resize_a_dataset_whose_actors_each_have_their_own_options
     with ray_internals.watching(dataset, lambda _: ray_internals.Sizes(2, 2, 2, 1 << 28)):
         assert sorted(dataflow.results(dataset)) == [1, 2]
     assert len(asked) >= 2
+
+
+@pytest.mark.parametrize(("busy", "left"), [(True, 1), (False, 2)])
+def test_sharing_cpus_holds_beside_an_older_dataset_that_has_asked_for_all(tmp_path, monkeypatch, busy, left):
+    def wait(block):
+        (tmp_path / "waiting").touch()
+        while not (tmp_path / "done").exists():
+            time.sleep(0.02)
+        return block
+
+    send = RateBasedClusterAutoscaler._send_resource_request
+    monkeypatch.setattr(RateBasedClusterAutoscaler, "_send_resource_request", lambda self, _: send(self, [{"CPU": 2}]))
+    with dataflow.data_context():
+        older = dataflow.map_blocks(dataflow.from_values([0]), wait, num_cpus=0)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(list, dataflow.results(older, busy=lambda: busy))
+        try:
+            wait_for((tmp_path / "waiting").exists)
+            assert max(cpus_of_a_new_dataset()) == left
+        finally:
+            (tmp_path / "done").touch()
 
 
 def test_task_is_retried_only_after_a_worker_died(tmp_path):

@@ -111,7 +111,7 @@ class _Share(ExecutionCallback):
             resources, claims = granted(), list(_claims.values())
             own.cpus = resources.cpu
             rivals = sum(claim.busy() for claim in claims if claim is not own)
-            return resources.copy(cpu=sum(claim.cpus for claim in claims) / (1 + rivals))
+            return resources.copy(cpu=math.ceil(sum(claim.cpus for claim in claims) / (1 + rivals)))
 
         manager._get_total_resources = share
 

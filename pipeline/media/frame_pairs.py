@@ -44,7 +44,7 @@ def clips(family: Family, infos: Sequence[MediaInfo]) -> Iterator[tuple[range, l
 
 
 def paired_infos(family: Family, infos: Sequence[MediaInfo]) -> list[MediaInfo]:
-    return [info for info, _ in _pairs(family, infos)]
+    return [info for info, _ in _pairs(family, infos)] if family.pairs_frames else list(infos)
 
 
 def paired_media(family: Family, infos: Sequence[MediaInfo], media: Sequence[Media]) -> list[Media]:

@@ -153,7 +153,8 @@ class Preparer:
                 else:
                     item.media = _once_each(item, self._decode, decoded)
                     item.infos = list(map(_as_decoded, item.infos, item.media))
-                self._pair_frames(item)
+                if self.resolved.family.pairs_frames:
+                    self._pair_frames(item)
             except RowError as error:
                 item.error = error
             item.files = []

@@ -87,7 +87,9 @@ def test_the_context_is_transformers_own(folder, tmp_path):
     checkpoint, _ = with_tokenizer(folder, tmp_path / "model")
     if not checkpoint.config:
         pytest.skip("This revision has only a template.")
-    expected = AutoConfig.from_pretrained(folder).get_text_config().max_position_embeddings
+    config = AutoConfig.from_pretrained(folder)
+    # Transformers 5.25 does not pass the values of GLM-4.1V's flat config on to its text config.
+    expected = getattr(config, "max_position_embeddings", None) or config.get_text_config().max_position_embeddings
     assert Generic(checkpoint, ModelConfig(str(folder))).context_length == expected
 
 

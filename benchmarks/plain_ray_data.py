@@ -36,7 +36,9 @@ class Encode:
     def __init__(self, model: Path, device: str) -> None:
         from transformers import AutoModelForImageTextToText
 
-        loaded = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.bfloat16, attn_implementation="sdpa")
+        loaded = AutoModelForImageTextToText.from_pretrained(
+            model, dtype=torch.bfloat16, attn_implementation="sdpa", use_kernels=False
+        )
         self.tower, self.device = loaded.model.visual.to(device), device
 
     @torch.inference_mode()

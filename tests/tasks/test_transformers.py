@@ -21,7 +21,7 @@ class Stock:
     def __init__(self, folder):
         self.folder = folder
         self.processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False)
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
 
     def inputs(self, number, question, answer=""):
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}

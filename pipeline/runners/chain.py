@@ -75,6 +75,7 @@ class Chain:
         self._submissions: list[_Submission] = []
         self._failure: BaseException | None = None
         self._aborted = threading.Event()
+        self._ended_well = False
         self._coordinator = ray.remote(Coordinator).options(**on_this_node()).remote()
         # Ray pickles the job on its own threads, and fails if the driver caches a property on it meanwhile.
         dataset = wire(copy.deepcopy(resolved), state, self._cluster, reservation, self._coordinator, local)
@@ -130,6 +131,8 @@ class Chain:
             self._thread.join(_STOP_SECONDS)
             self._follower.join(_STOP_SECONDS)
             ray.kill(self._coordinator)
+            if not self._ended_well:  # a failed dataset holds its actors until the driver collects garbage
+                self._reservation.kill_actors()
             self._meter()
             self._reservation.close()
 
@@ -186,6 +189,7 @@ class Chain:
                         self._take(parcel)
                     except Exception as error:  # Ray would kill the engines before they have stored their answers
                         self._fail(error)
+            self._ended_well = True
         except BaseException as error:
             self._fail(error)
         finally:

@@ -6,7 +6,9 @@ starts whenever that is granted. An actor can use only its own bundle, so none t
 """
 
 import math
+import uuid
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -33,6 +35,7 @@ class Reservation:
             "encoders": [encoders.gpus] if encoders and encoders.gpus else [],
         }
         self._groups: list[PlacementGroup] = []
+        self._names: list[str] = []  # of the actors that are in no group
         self._vacant: dict[str, deque[tuple[PlacementGroup, int]]] = {stage: deque() for stage in self._bundles}
         # The other engines ask first, which leaves for the encoder the GPUs that no engine can use.
         self._further = self._ask_for_engines(engines.least // placement.engines_on_gpu - 1)
@@ -81,13 +84,20 @@ class Reservation:
     def for_encoder(self) -> dict[str, Any]:
         return self._options("encoders", sum(self._bundles["encoders"]))
 
+    def kill_actors(self) -> None:
+        """Those that need no GPU. The others die with their group."""
+        while self._names:
+            with suppress(ValueError):  # it is gone already
+                ray.kill(ray.get_actor(self._names.pop()))
+
     def close(self) -> None:
         while self._groups and ray.is_initialized():
             remove_placement_group(self._groups.pop())
 
     def _options(self, stage: str, gpus: float) -> dict[str, Any]:
         if not self._bundles[stage]:
-            return {"label_selector": nodes_for(stage)}
+            self._names.append(name := f"mmpipe-{stage}-{uuid.uuid4().hex}")
+            return {"name": name, "label_selector": nodes_for(stage)}
         if not self._vacant[stage]:
             self._offer(stage, self._ask(stage), 0)
         strategy = PlacementGroupSchedulingStrategy(*self._vacant[stage].popleft())

@@ -1,5 +1,6 @@
 """Engines that die, and jobs that are doomed."""
 
+import gc
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 import pipeline
 from pipeline.report.status import read_status
+from pipeline.runners.coordinator import Coordinator
 from pipeline.runners.pacing import PACES
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, wait_for, write_shard
@@ -30,7 +32,22 @@ def test_a_request_that_kills_engines_is_set_aside(tmp_path, job, oracle):
     assert len(list((tmp_path / "seen").iterdir())) == starts
 
 
-def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, local_ray):
+@pytest.fixture
+def actors(local_ray):
+    """Lists the run's live actors. Garbage collection is off, as it would free them by chance."""
+
+    def live():
+        names = [
+            each["ActorClassName"] for each in local_ray._private.state.actors().values() if each["State"] != "DEAD"
+        ]
+        return [name for name in names if "MapWorker" in name or name == Coordinator.__name__]
+
+    gc.disable()
+    yield live
+    gc.enable()
+
+
+def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, actors):
     write_shard(tmp_path / "in/a.parquet", list(range(1500)))
     job["engine"]["args"] |= {"refuse_on": "Describe", "delay": 0.1}
 
@@ -39,13 +56,7 @@ def test_a_doomed_job_stops_early_and_frees_its_actors(tmp_path, job, local_ray)
 
     status = read_status(str(tmp_path / "out"), 1)
     assert status.state == "failed" and 100 <= status.errors["refused"] < 1500
-
-    def ours():
-        actors = local_ray._private.state.actors().values()
-        names = [actor["ActorClassName"] for actor in actors if actor["State"] != "DEAD"]
-        return [name for name in names if "MapWorker" in name or "Ledger" in name]
-
-    wait_for(lambda: not ours(), 30)
+    wait_for(lambda: not actors(), 30)
 
 
 @pytest.fixture

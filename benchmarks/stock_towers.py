@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from pipeline.records import Prepared
@@ -226,9 +227,10 @@ class Inkling(Stock):
             return (torch.tensor(levels, dtype=torch.long, device=self.audio.device),)
         side, patches = self.visual.config.patch_size, []
         for item in items:
-            (rows, columns), (height, width, _) = item.grid, item.data.shape
+            (rows, columns), (height, width) = item.grid, item.enlarged or item.data.shape[:2]
+            image = np.asarray(Image.fromarray(item.data).resize((width, height), Image.Resampling.LANCZOS))
             margins = (0, rows * side - height), (0, columns * side - width), (0, 0)
-            padded = self.normalise(np.pad(item.data.astype(np.int16), margins, constant_values=-1))
+            padded = self.normalise(np.pad(image.astype(np.int16), margins, constant_values=-1))
             patches.append(padded.view(rows, side, columns, side, 3).transpose(1, 2).flatten(0, 1))
         return (torch.cat(patches)[:, None].repeat(1, 2, 1, 1, 1),)
 

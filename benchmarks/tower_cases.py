@@ -43,8 +43,8 @@ class Case:
             levels = random.integers(0, audio["mel_vocab_size"], (frames, audio["n_mel_bins"]), dtype=np.uint8)
             return Prepared("audio", levels, (frames,), frames)
         if self.family == "inkling":
-            rows, columns = -(-height // patch), width // patch + 1
-            return Prepared("image", pixels(height, width), (rows, columns), rows * columns)
+            rows, columns = -(-2 * height // patch), 2 * width // patch + 1
+            return Prepared("image", pixels(height, width), (rows, columns), rows * columns, (2 * height, 2 * width))
         if tile := vision.get("image_size"):
             rows = (tile // patch // self.config.get("scale_factor", 2)) ** 2
             return Prepared("image", pixels(1, tile, tile), (1, 1), rows)

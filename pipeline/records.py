@@ -74,6 +74,7 @@ class Prepared:
     data: np.ndarray  # uint8; each family documents its shape
     grid: tuple[int, ...]  # as in Layout
     rows: int  # the tokens of its embedding
+    enlarged: tuple[int, int] | None = None  # the height and width that the tower has yet to give it
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from pipeline.engines.transformers.language import LanguageModel
 from pipeline.engines.transformers.stock import StockModel
 from pipeline.errors import ConfigError
 from pipeline.models import open_family
-from pipeline.models.pixels import resize
+from pipeline.models.pixels import resize_with_pillow
 from pipeline.models.qwen3_5.language import Language as QwenLanguage
 from tests.engines.behaviour import choices_score_as_their_tokens_do_one_by_one
 from tests.engines.support import (
@@ -126,13 +126,15 @@ assert len(answer.token_ids) == 8
 
 
 class StockInkling(StockModel):
-    """Transformers' towers and language model, on images that are doubled with the filter that we use."""
+    """Transformers' towers and language model, on images that are doubled as vLLM doubles them."""
 
     def inputs(self, case):
         ids, _ = self.family.expand(self.family.encode_chat(case.messages), case.infos)
         inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=int)}
         if images := [media for media in case.media if media.ndim == 3]:
-            doubled = [resize(image, 2 * image.shape[0], 2 * image.shape[1], Image.LANCZOS) for image in images]
+            doubled = [
+                resize_with_pillow(image, 2 * image.shape[0], 2 * image.shape[1], Image.LANCZOS) for image in images
+            ]
             inputs["pixel_values"] = InklingImageProcessor()(doubled, return_tensors="pt")["pixel_values"]
         if clips := [media for media in case.media if media.ndim == 1]:
             mels = InklingFeatureExtractor()(clips, sampling_rate=16_000, return_tensors="pt")

@@ -114,7 +114,8 @@ def test_pixels_at_the_input_size_reach_the_tower_as_they_are(family, name, size
     assert not canvas[height:].any() and not canvas[:, width:].any()
 
     other = chosen.prepare(noise(width + 7, height // 2 + 1), info)
-    assert (other.grid, other.rows, other.data.shape) == (layout.grid, layout.rows, prepared.data.shape)
+    assert (other.grid, other.rows) == (layout.grid, layout.rows)
+    assert (other.enlarged or other.data.shape) == (prepared.enlarged or prepared.data.shape)
 
 
 def test_the_fallback_takes_a_picture_at_its_own_size(family):

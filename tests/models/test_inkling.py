@@ -11,6 +11,7 @@ from vllm.renderers.inkling_encoding import render_inkling_messages
 from vllm.transformers_utils.processors import inkling as stock
 
 from pipeline.errors import ConfigError, RowError
+from pipeline.models.inkling.lanczos import enlarge
 from pipeline.records import SLOT, MediaInfo
 from tests.models.support import AUDIO, IMAGE, edit_json, load, noise, says, sized
 from tests.support.checkpoints import write_checkpoint
@@ -54,13 +55,22 @@ def test_images_match_vllm(family):
 
         rows, columns = prepared.grid
         canvas = np.full((rows * 40, columns * 40, 3), -1, np.float32)
-        canvas[: prepared.data.shape[0], : prepared.data.shape[1]] = prepared.data
+        height, width = prepared.enlarged
+        canvas[:height, :width] = enlarge(torch.tensor(prepared.data), height, width)
         mean, std = np.float32(inkling.image_mean), np.float32(inkling.image_std)
         values = (canvas * np.float32(1 / 255) - mean) / std
         patches = torch.from_numpy(values).view(rows, 40, columns, 40, 3).transpose(1, 2).flatten(0, 1)
         levels = (patches.bfloat16().float() - seen["vision_patches_bthwc"][:, 0]).abs() * torch.tensor(255 * std)
-        # Two Lanczos filters round differently, and a step of bfloat16 is up to a level.
-        assert levels.max() < 3.3 and levels.mean() < 0.05, size
+        assert levels.max() < 1.1 and levels.mean() < 0.001, size  # a step of bfloat16 is up to a level
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("times", [(1, 1), (2, 2), (1, 1.37), (1.003, 1), (7.3, 3)])
+def test_the_tower_enlarges_exactly_as_pillow_does(size, times):
+    image = noise(*size)
+    width, height = (round(side * factor) for side, factor in zip(size, times, strict=True))
+    expected = Image.fromarray(image).resize((width, height), Image.Resampling.LANCZOS)
+    assert np.array_equal(enlarge(torch.tensor(image), height, width), expected)
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_pixels": 90_000}, {"min_pixels": 1}, {"min_pixels": 70_000}])
@@ -74,9 +84,9 @@ def test_vllm_lays_out_a_fitted_image_as_we_do(family, settings):
 
 def test_min_pixels_replaces_the_doubling(family):
     image, info = noise(200, 100), sized(200, 100)
-    assert family("inkling").prepare(image, info).data.shape == (200, 400, 3)
-    assert np.array_equal(family("inkling", min_pixels=1).prepare(image, info).data, image)
-    assert family("inkling", min_pixels=180_000).prepare(image, info).data.shape == (300, 600, 3)
+    assert family("inkling").prepare(image, info).enlarged == (200, 400)
+    assert family("inkling", min_pixels=1).prepare(image, info).enlarged == (100, 200)
+    assert family("inkling", min_pixels=180_000).prepare(image, info).enlarged == (300, 600)
     assert family("inkling", max_pixels=5000).prepare(image, info).data.shape == (50, 100, 3)
 
 

@@ -28,7 +28,7 @@ _EMBED_TOKENS = {"image": 200054, "audio": 200053}
 class Inkling(Family):
     """An image's `Prepared.data` is [height, width, 3], and its grid is (rows, columns) of patches.
 
-    The grid overhangs the image, and the tower pads it: the padding value is not a uint8.
+    The tower enlarges the image. The grid overhangs it, so the tower also pads it, with a value that is no uint8.
     A clip's data is [frames, bands] of levels, and its grid is (frames,).
     """
 
@@ -102,7 +102,10 @@ class Inkling(Family):
         grid = self.layout(info).grid
         if info.kind == "audio":
             return Prepared("audio", self.mel_levels(media), grid, grid[0])
-        return Prepared("image", _resize(media, *self._scaled(info)), grid, math.prod(grid))
+        height, width = self._scaled(info)
+        if height < media.shape[0] or width < media.shape[1]:
+            media = _resize(media, height, width)
+        return Prepared("image", np.ascontiguousarray(media), grid, math.prod(grid), (height, width))
 
     def input_size(self, info: MediaInfo) -> tuple[int, int]:
         return super().input_size(info) if info.kind == "audio" else self._scaled(info)[::-1]

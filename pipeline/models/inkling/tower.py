@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from pipeline.models.inkling.lanczos import enlarge
 from pipeline.models.towers.base import Tower
 from pipeline.models.towers.patches import PatchEmbedding
 from pipeline.models.towers.weights import Linear, Weights
@@ -64,9 +65,9 @@ class ImageEncoder:
         """[patches, side, side, 3] int16, as the padding is no uint8."""
         patches = []
         for item, pixels in zip(items, data.split([item.data.size for item in items]), strict=True):
-            (rows, columns), (height, width, _) = item.grid, item.data.shape
+            (rows, columns), (height, width) = item.grid, item.enlarged or item.data.shape[:2]
             canvas = data.new_full((rows * self.patch, columns * self.patch, 3), PADDING, dtype=torch.int16)
-            canvas[:height, :width] = pixels.view(height, width, 3)
+            canvas[:height, :width] = enlarge(pixels.view(item.data.shape), height, width)
             squares = canvas.view(rows, self.patch, columns, self.patch, 3).transpose(1, 2)
             patches.append(squares.flatten(0, 1))
         return torch.cat(patches)

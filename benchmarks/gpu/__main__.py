@@ -20,7 +20,7 @@ from pathlib import Path
 from benchmarks.gpu import inputs, results
 from benchmarks.gpu.processes import in_own_process
 from benchmarks.gpu.trial import Line, Trial
-from benchmarks.gpu.workloads import WORKLOADS, default_rows
+from benchmarks.gpu.workloads import USUAL, WORKLOADS, default_rows
 from benchmarks.loopback import keep_to_loopback
 from pipeline.errors import ConfigError
 
@@ -41,7 +41,7 @@ def parse() -> argparse.Namespace:
     weights.add_argument("--size", choices=inputs.SIZES, default="0.8B", help="random weights at a size of Qwen3.5")
     add = parser.add_argument
     add("--sides", nargs="*", choices=SIDES, default=list(SIDES), help="in order; tower and language make the limit")
-    add("--workloads", nargs="+", type=_sized, default=list(map(_sized, WORKLOADS)), metavar="NAME[=PICTURES]",
+    add("--workloads", nargs="+", type=_sized, default=list(map(_sized, USUAL)), metavar="NAME[=PICTURES]",
         help=f"of {', '.join(WORKLOADS)}")  # fmt: skip
     add("--keep", type=Path, help="a folder for weights, pictures, logs and results, which later calls reuse")
     add("--results", type=Path, help="the file of results, if not results.jsonl in that folder")

@@ -3,15 +3,18 @@
 import shutil
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import pyarrow.parquet as pq
 
 import pipeline
 from benchmarks.gpu.rates import steady
 from benchmarks.gpu.trial import Line, Trial, info_of
+from benchmarks.gpu.workloads import CHOICES
 from pipeline.planning.placement import Placement, Pool
 from pipeline.runners.pacing import queue_bytes
 
+_COMPARED_ROWS = 500
 _REPORTED = (
     "engine",
     "encoder_mode",
@@ -56,7 +59,14 @@ def run(trial: Trial) -> Iterator[Line]:
         "first_answer_seconds": round(times.min() - trial.started, 1),
         "generated_tokens": int(answers["completion_tokens"].to_numpy().sum()),
         **{name: summary.as_dict()[name] for name in _REPORTED},
+        **({"first_probabilities": _first_probabilities(output)} if workload.name == "choice" else {}),
     }
+
+
+def _first_probabilities(output: Path) -> list[float]:
+    """Of "yes". Other settings, such as FP8, are compared with the default ones by these."""
+    infos = pq.read_table(output, columns=["answer0_info"])["answer0_info"][:_COMPARED_ROWS].to_pylist()
+    return [round(dict(info["probabilities"])[CHOICES[0]], 4) for info in infos]
 
 
 def _queued_pictures(trial: Trial, engines: int) -> int:

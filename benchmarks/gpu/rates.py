@@ -29,7 +29,7 @@ def steady(answered: Sequence[float], workload: Workload, head: int, tail: int) 
         seconds_each = max(_slope(times[first : last + 1]), _slope(times[(first + last) // 2 : last + 1]))
     return {
         "rate": round(float(1 / seconds_each / each), 2),
-        "too_short": too_short,
+        "too_short": bool(too_short or times[last] - times[first] < 1),
         "window": [first // each, last // each],
         "window_seconds": round(float(times[last] - times[first]), 1),
         "answers_each_second": np.bincount((times - times[0]).astype(int)).tolist(),

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.gpu.trial import Line
 
 PEERS = ("offline", "serve", "ray")
@@ -31,8 +33,23 @@ def comparisons(file: Path) -> Iterator[Line]:
     worst_first = sorted(latest.values(), key=lambda line: (not line.get("too_short"), -_gpu_seconds(line)))
     for ours in (line for line in latest.values() if line["side"] == "mmpipe"):
         alike = (line for line in worst_first if _values(line, _ALIKE) == _values(ours, _ALIKE))
-        others = {line["side"]: line for line in alike if line.get("workload") in (None, ours["workload"])}
-        yield _compare(ours, others)
+        alike = [line for line in alike if line.get("workload") in (None, ours["workload"])]
+        plain = next((line for line in alike if line.get("set") == [] and line is not ours), {})
+        yield _compare(ours, {line["side"]: line for line in alike}) | _error(ours, plain)
+
+
+def _error(ours: Line, plain: Line) -> Line:
+    """How far `--set` moved the probabilities. For scale, it is also given against another picture's."""
+    if "first_probabilities" not in ours.keys() & plain.keys():
+        return {}
+    changed, usual = np.array(list(zip(ours["first_probabilities"], plain["first_probabilities"], strict=False))).T
+    figures = {
+        "mean": np.abs(changed - usual).mean(),
+        "largest": np.abs(changed - usual).max(),
+        "same_choice": ((changed > 0.5) == (usual > 0.5)).mean(),
+        "mean_to_a_neighbour": np.abs(changed - np.roll(usual, 1)).mean(),
+    }
+    return {"error": {name: round(float(value), 4) for name, value in figures.items()}}
 
 
 def _compare(ours: Line, others: dict[str, Line]) -> Line:

@@ -95,7 +95,7 @@ class Trial:
     @cached_property
     def spec(self) -> EngineSpec:
         media = len(self.family.layout(_LARGEST).token_ids)
-        text = max(sum(len(self.chat(text)) for text in load.questions) + load.tokens for load in WORKLOADS.values())
+        text = max(sum(len(self.chat(text)) for text in load.questions) + load.tokens for load in self.workloads)
         config = EngineConfig(args=self.engine_args | self.peer_args)
         # Without primers a hybrid model's prefix cache finds next to nothing in these prompts, and only slows them.
         return EngineSpec(config, "vllm", self.device, False, media + text, 1, media, shares_prefixes=False)

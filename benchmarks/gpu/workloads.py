@@ -20,15 +20,17 @@ class Workload:
 
 _FIVE = ("Is this a photo?", "Is this the cat?", "Is this the dog?", "Is the photo old?", "Is this image red?")
 
-# The caption comes last, because under ray.data.llm its long answers would slow the start of whatever followed.
+# Long answers come last, because under ray.data.llm they would slow the start of whatever followed.
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("choice", _FIVE[:1]),
         Workload("five", _FIVE),
         Workload("caption", ("Describe this photo.",), 64),
+        Workload("essay", ("Describe this photo.",), 256),
     )
 }
+USUAL = ("choice", "five", "caption")
 
 # By the language model's width: three times the pictures whose embeddings mmpipe's queues hold on one H100.
 _ROWS = {1024: 45_000, 4096: 7000, 5120: 5500}

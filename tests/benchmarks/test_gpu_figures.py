@@ -62,6 +62,15 @@ def test_lines_of_several_calls_are_compared_by_gpu_time_and_only_with_their_lik
     assert short["rate"]["mmpipe"] == 120  # with all of the tower's time
 
 
+def test_a_setting_is_given_its_error_against_the_default_ones(tmp_path):
+    line = {"side": "mmpipe", "model": "9B", "card": "H100", "workload": "choice", "gpus": 1, "rate": 100}
+    for settings, found in (([], [0.1, 0.4, 0.9, 0.6, 0.2]), (["engine.fp8=true"], [0.1, 0.6, 0.8, 0.6])):
+        results.record(line | {"set": settings, "first_probabilities": found}, tmp_path / "results")
+    plain, fp8 = results.comparisons(tmp_path / "results")
+    assert "error" not in plain
+    assert fp8["error"] == {"mean": 0.075, "largest": 0.2, "same_choice": 0.75, "mean_to_a_neighbour": 0.425}
+
+
 def test_tensors_cross_shared_memory_unchanged():
     tensors = [torch.tensor([True] * 3), torch.tensor(7), torch.randn(3, 5).bfloat16().T, torch.arange(4)]
     back = shared.unpack(shared.pack({"tensors": tensors}))["tensors"]

@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -46,6 +48,17 @@ def printed(folder):
     text = (folder / "stdout.log").read_text()
     assert text, (folder / "stderr.log").read_text()
     return json.loads(text)
+
+
+def actors(name):
+    """Those of this test's Ray that have finished loading."""
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            title = " ".join(process.cmdline())
+            if title.startswith("ray::") and name in title and "__init__" not in title:
+                found.add(process)
+    return found
 
 
 def on_transformers(folder, job, tasks):

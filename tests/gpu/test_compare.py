@@ -5,6 +5,7 @@ import json
 import os
 
 import pytest
+import torch
 
 from tests.engines.videos import frames
 from tests.gpu.support import MARKS, ON_CPU, printed, small_job, start
@@ -51,8 +52,10 @@ def test_with_no_expert_to_switch_every_row_is_within_the_limit(folder, family, 
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
-def test_a_compiled_model_with_cuda_graphs_agrees_too(folder, family, monkeypatch):
-    """DeepStack's taps reach such a model through buffers that its graphs must hold."""
+def test_a_model_agrees_with_cuda_graphs_too(folder, family, monkeypatch):
+    """DeepStack's taps reach the model through buffers that its graphs must hold."""
+    if torch.__version__ < "2.12":  # with which vLLM 0.35 can capture a model, but not compile it
+        monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     args = json.loads(os.getenv("MMPIPE_TEST_ENGINE_ARGS") or "{}") | {"enforce_eager": ON_CPU}
     monkeypatch.setenv("MMPIPE_TEST_ENGINE_ARGS", json.dumps(args))
     status, (*sound, faulty) = compare(folder, family, "tests.gpu.with_a_fault")

@@ -10,6 +10,7 @@ from tests.gpu.support import (
     CHOICES,
     MARKS,
     ON_CPU,
+    actors,
     assert_rows_match,
     on_transformers,
     printed,
@@ -23,17 +24,6 @@ pytestmark = MARKS
 
 ROWS = 96
 KIND = {"kind": {"prompt": "What is this?", "choices": CHOICES}}
-
-
-def actors(name):
-    """Those of this test's Ray that have finished loading."""
-    found = set()
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            title = " ".join(process.cmdline())
-            if title.startswith("ray::") and name in title and "__init__" not in title:
-                found.add(process)
-    return found
 
 
 def has_ended(process):

@@ -1,12 +1,9 @@
 """A notebook's session: each kind of task beside the transformers engine."""
 
-import os
-
 import numpy as np
 
 import pipeline
-from tests.engines.support import engine_processes
-from tests.gpu.support import CHOICES, LIMIT, MARKS, assert_rows_match, on_transformers, ratings, small_job
+from tests.gpu.support import CHOICES, LIMIT, MARKS, actors, assert_rows_match, on_transformers, ratings, small_job
 from tests.support.checkpoints import write_adapter
 
 pytestmark = MARKS
@@ -30,10 +27,11 @@ def test_one_engine_serves_choices_an_adapter_and_a_schema_over_several_calls(fo
     choices = {"plain": plain, "tuned": plain | {"lora": str(write_adapter(folder / "model", folder / "adapter"))}}
     with pipeline.Session(job) as session:
         first, rows = answered(session, choices)
-        engine = set(engine_processes(os.getpid()))
+        engine = actors("EngineActor")
         second, typed = answered(session, choices | {"typed": SCHEMA})
-        assert engine and engine == set(engine_processes(os.getpid()))
+        assert engine and engine == actors("EngineActor")
 
+        assert (first.engine_loads, second.engine_loads) == (1, 0)
         assert (first.media_encoded, first.requests_generated) == (ROWS, 2 * ROWS)
         assert (second.media_encoded, second.requests_generated) == (0, 4 * ROWS)
         values = [value for row in typed for value in row["typed"]]

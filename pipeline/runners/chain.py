@@ -137,6 +137,8 @@ class Chain:
             self._reservation.close()
 
     def _let_it_end(self) -> None:
+        if self.placement.engines.gpus:  # or they would die with their placement group, which vLLM logs as a crash
+            self._stop_engines()
         self._coordinator.close.remote()
         self._thread.join(_GRACE_SECONDS)
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -127,8 +128,11 @@ def test_a_killed_core_is_a_dead_engine_and_closing_restores_the_process(host, f
         for attempt in (call, engine.generate(prompts[0], Sampling(1))):
             with pytest.raises(EngineDeadError):
                 await attempt
+        # What vLLM's shutdown raises when a process ends just as it is being killed.
+        with mock.patch.object(engine.llm, "shutdown", side_effect=psutil.NoSuchProcess(1)) as shutdown:
+            engine.close()
         engine.close()
-        engine.close()
+        shutdown.assert_called_once()
         return dict(os.environ)
 
     assert not {"MMPIPE_VLLM_PLUGIN", "TORCHDYNAMO_DISABLE", "VLLM_CPU_OMP_THREADS_BIND"} & set(host.run(kill))

@@ -1,6 +1,8 @@
 """Jobs on several real Ray nodes, which come and go."""
 
 import asyncio
+import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -29,6 +31,19 @@ class Spanning(StandIn):
         group = await asyncio.to_thread(fetch_everywhere, self.spec.config.gpus, fetch)
         assert bundles_by_node(group, 2) == [0, 1]
         await super().start()
+
+
+class WithCore(StandIn):
+    """It has a process as vLLM has, and notes if that is still there when it is closed."""
+
+    async def start(self):
+        self.core = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        await super().start()
+
+    def close(self):
+        time.sleep(0.5)
+        if self.core.poll() is None:
+            Path(self.args["log"]).with_name("closed").touch()
 
 
 @pytest.fixture(scope="module")
@@ -85,13 +100,14 @@ def test_two_jobs_take_turns_where_only_one_fits(nodes, start):
     second.finish()
 
 
-def test_a_job_goes_on_with_the_gpu_that_is_left(nodes, start):
+def test_a_job_goes_on_with_the_gpu_that_is_left_and_closes_its_engine_there(nodes, start):
     nodes.add(1), nodes.add(1)
-    run = start(POOL | {"engine.replicas": 1})
+    run = start(POOL | {"engine.replicas": 1, "engine.backend": f"{__name__}:WithCore"})
     run.wait(lambda: run.loads)
     nodes.lose(next(node for node in nodes.cluster.worker_nodes if nodes.workers("EngineActor", node)))
     run.finish()
     assert len(requests_seen(run.folder / "seen")) == ROWS
+    assert (run.folder / "closed").exists()
 
 
 @pytest.mark.long

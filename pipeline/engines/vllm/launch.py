@@ -9,11 +9,13 @@ import os
 import pkgutil
 import tempfile
 import threading
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from pipeline.engines import plugin
 from pipeline.engines.startup import one_line
@@ -96,7 +98,7 @@ class Launch:
         finally:
             changed = {name: before.get(name) for name, value in os.environ.items() if before.get(name) != value}
             self._held.callback(_restore, changed)
-        self._held.callback(llm.shutdown, timeout=_SHUTDOWN_SECONDS)
+        self._held.callback(_shut_down, llm)
         reaper.seal()
         self.adapters = lora.requests(dict(zip(spec.adapters, adapter_folders, strict=True)))
         return llm
@@ -174,6 +176,11 @@ def claim_cache(held: ExitStack) -> Path:
 
 def _fetch(family: Family, adapters: list[str]) -> list[str]:
     return [str(family.checkpoint.folder()), *(str(family.open_adapter(at).path()) for at in adapters)]
+
+
+def _shut_down(llm: Any) -> None:
+    with suppress(psutil.NoSuchProcess):  # one ended by itself just as vLLM killed it. The reaper ends the others
+        llm.shutdown(timeout=_SHUTDOWN_SECONDS)
 
 
 def _restore(variables: dict[str, str | None]) -> None:

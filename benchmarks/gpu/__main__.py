@@ -70,7 +70,7 @@ def visible_cards() -> list[str]:
     return names if chosen is None else names[: len(list(filter(None, chosen.split(","))))]
 
 
-def measure(flags: argparse.Namespace, keep: Path) -> Iterator[Line]:
+def measure(flags: argparse.Namespace, keep: Path, file: Path) -> Iterator[Line]:
     def apart(name: str, function: str, *arguments: object) -> Iterator[Line]:
         log = keep / "logs" / f"{time.strftime('%m%d-%H%M%S')}-{name}.log"
         return in_own_process(f"benchmarks.gpu.{function}", arguments, log, flags.timeout)
@@ -96,6 +96,7 @@ def measure(flags: argparse.Namespace, keep: Path) -> Iterator[Line]:
         for part in [{name: count} for name, count in rows.items()] if side == "mmpipe" else [rows]:
             if side == "mmpipe":
                 inputs.copy_pictures(keep / "pictures", max(part.values()), keep / "input")
+                trial = replace(trial, tower_rate=results.tower_rate(file, conditions))
             for line in apart("-".join([side, *part]), SIDES[side], replace(trial, rows=part, started=time.time())):
                 yield {"side": side} | line | conditions
 
@@ -111,7 +112,7 @@ def main() -> int:
         (keep / "logs").mkdir(parents=True, exist_ok=True)
         file = flags.results or keep / "results.jsonl"
         file.touch()
-        for line in measure(flags, keep) if flags.sides else ():
+        for line in measure(flags, keep, file) if flags.sides else ():
             results.record(line, file)
             failed |= "error" in line
         for line in results.comparisons(file):

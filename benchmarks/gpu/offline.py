@@ -24,7 +24,7 @@ def run(trial: Trial) -> Iterator[Line]:
     llm = LLM(trial.model, **trial.stock_arguments)
     plain = _requests(trial.prompts(trial.workloads[0]), trial.pictures(1)[0], "first")[0]
     llm.generate(plain, SamplingParams(**trial.sampling(trial.workloads[0])), use_tqdm=False)
-    engine["first_answer_seconds"] = round(time.time() - trial.started, 1)
+    engine["start_seconds"] = round(time.time() - trial.started, 1)  # to its first answer
 
     files = trial.pictures(max(trial.rows.values()))
     for workload in trial.workloads:

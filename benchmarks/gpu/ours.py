@@ -4,15 +4,16 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pyarrow.parquet as pq
 
 import pipeline
-from benchmarks.gpu.rates import steady
+from benchmarks.gpu.rates import steady_with_tower
 from benchmarks.gpu.trial import Line, Trial, info_of
 from benchmarks.gpu.workloads import CHOICES
-from pipeline.planning.placement import Placement, Pool
-from pipeline.runners.pacing import queue_bytes
+from pipeline.runners.metrics import QueueGauge
 
 _COMPARED_ROWS = 500
 _REPORTED = (
@@ -32,8 +33,14 @@ def run(trial: Trial) -> Iterator[Line]:
     job, rows = trial.job(workload), trial.rows[workload.name]
     output = job["output"]
     shutil.rmtree(output, ignore_errors=True)
+    waiting: list[tuple[float, float]] = []  # when, and the bytes of embeddings that were not yet answered
+
+    def note(_: QueueGauge, held: dict[str, int]) -> None:
+        waiting.append((time.time(), sum(size for stage, size in held.items() if "EncoderActor" in stage)))
+
     try:
-        summary = pipeline.run(**job)
+        with mock.patch.object(QueueGauge, "update", note):
+            summary = pipeline.run(**job)
         ended = time.time()
     finally:
         if (log := output / "_run.log").exists():
@@ -46,11 +53,11 @@ def run(trial: Trial) -> Iterator[Line]:
         raise RuntimeError(
             f"{len(answers)} answers are stored for {asked} requests; {summary.rows_failed} rows failed."
         )
-    times = answers["time"].to_numpy()
-    queued = _queued_pictures(trial, summary.engine_loads) * len(workload.questions)
+    times = np.sort(answers["time"].to_numpy())
+    ahead = np.interp(times, *np.array(waiting).T) / _embedding_bytes(trial)
     yield {
         "workload": workload.name,
-        **steady(times, workload, queued, queued),
+        **steady_with_tower(times, ahead, workload, trial.batch(workload) * summary.engine_loads, trial.tower_rate),
         "gpus": trial.gpus or 1,
         "set": trial.overrides,
         "pictures": rows,
@@ -69,9 +76,6 @@ def _first_probabilities(output: Path) -> list[float]:
     return [round(dict(info["probabilities"])[CHOICES[0]], 4) for info in infos]
 
 
-def _queued_pictures(trial: Trial, engines: int) -> int:
-    """Those whose embeddings fill all the queues: the tower runs ahead by these, and ends early by as many."""
+def _embedding_bytes(trial: Trial) -> float:
     rows = [trial.family.layout(info_of(file)).rows for file in trial.pictures(256)]
-    each = 2 * trial.family.hidden_size * sum(rows) // len(rows)
-    placement = Placement("vllm", trial.device, Pool(engines, engines), Pool(1, 1))
-    return queue_bytes(trial.resolved, placement) * 3 // 4 // each
+    return 2 * trial.family.embedding_width * sum(rows) / len(rows)

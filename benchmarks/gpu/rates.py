@@ -12,20 +12,19 @@ from benchmarks.gpu.workloads import Workload
 Item = TypeVar("Item")
 
 
-def steady(answered: Sequence[float], workload: Workload, head: int, tail: int) -> Line:
-    """Pictures a second, without the first `head` answers and the last `tail`, which queues make look cheap."""
+def steady(answered: Sequence[float], workload: Workload, tail: int) -> Line:
+    """Pictures a second, without the last `tail` answers, which come from a batch that is not full."""
     times = np.sort(answered)
     count, each = len(times), len(workload.questions)
-    too_short = count - head - tail < count // 5
-    if too_short:
-        head = tail = count // 5
+    if too_short := count - tail < count // 5:
+        tail = count // 5
     last = count - max(tail, count // 20, 1)
-    if workload.tokens > 1 and (cycles := _whole_cycles(times, head, last)):
+    if workload.tokens > 1 and (cycles := _whole_cycles(times, last)):
         first, last = cycles
         seconds_each = (times[last] - times[first]) / (last - first)
     else:
-        first = max(head, count // 7)
-        # A backlog that outlasts `head` still speeds up the earlier half.
+        first = count // 7
+        # A backlog from the start may speed up the earlier half.
         seconds_each = max(_slope(times[first : last + 1]), _slope(times[(first + last) // 2 : last + 1]))
     return {
         "rate": round(float(1 / seconds_each / each), 2),
@@ -36,16 +35,31 @@ def steady(answered: Sequence[float], workload: Workload, head: int, tail: int) 
     }
 
 
+def steady_with_tower(
+    times: np.ndarray, ahead: np.ndarray, workload: Workload, tail: int, tower_rate: float | None
+) -> Line:
+    """For mmpipe, whose tower works in bursts on the same card. `ahead` is its lead at each answer, in pictures.
+
+    Each answer is moved to the time at which it would have come, had the tower kept no lead.
+    """
+    moved = times - (ahead / tower_rate if tower_rate else 0)
+    return steady(moved, workload, tail) | {
+        "tower_rate": tower_rate,
+        "ahead_each_second": np.interp(np.arange(times[0], times[-1]), times, ahead).round().tolist(),
+        "answers_each_second": np.bincount((times - times[0]).astype(int)).tolist(),
+    }
+
+
 def _slope(times: np.ndarray) -> float:
     """A fitted line does not mind that a step delivers many answers at once."""
     return np.polyfit(np.arange(len(times)), times - times[0], 1)[0]
 
 
-def _whole_cycles(times: np.ndarray, first: int, last: int) -> tuple[int, int] | None:
+def _whole_cycles(times: np.ndarray, last: int) -> tuple[int, int] | None:
     """Long answers of one length end a batch at a time, so the window must run from one pause to another."""
-    pauses = np.diff(times, prepend=-np.inf)[first : last + 1]
-    after = first + np.flatnonzero(pauses >= pauses[np.isfinite(pauses)].max() / 2)
-    return (int(after[0]), int(after[-1])) if after[-1] - after[0] >= (last - first) / 3 else None
+    pauses = np.diff(times, prepend=-np.inf)[: last + 1]
+    after = np.flatnonzero(pauses >= pauses[np.isfinite(pauses)].max() / 2)
+    return (int(after[0]), int(after[-1])) if after[-1] - after[0] >= last / 3 else None
 
 
 class Tally:
@@ -79,7 +93,7 @@ class Tally:
             raise RuntimeError(f"{len(self.times)} of {self.sent} requests were answered.")
         return {
             "workload": self._workload.name,
-            **steady(self.times, self._workload, 0, self._batch),
+            **steady(self.times, self._workload, self._batch),
             "pictures": self.sent // len(self._workload.questions),
             "answers": self.sent,
             "work_seconds": round(max(self.times) - self.began, 1),

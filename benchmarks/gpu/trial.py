@@ -42,6 +42,7 @@ class Trial:
     seconds: float  # of answers, after which a peer is sent no more
     front_ends: int
     ray_rows: int
+    tower_rate: float | None = None  # pictures a second, once that side has run
     started: float = field(default_factory=time.time)  # when the side's process was
 
     @property

@@ -32,7 +32,7 @@ WORKLOADS = {
 }
 USUAL = ("choice", "five", "caption")
 
-# By the language model's width: three times the pictures whose embeddings mmpipe's queues hold on one H100.
+# By the language model's width: enough pictures for a minute or more on one H100.
 _ROWS = {1024: 45_000, 4096: 7000, 5120: 5500}
 
 

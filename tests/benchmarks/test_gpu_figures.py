@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import results, shared
-from benchmarks.gpu.rates import steady
+from benchmarks.gpu.rates import steady, steady_with_tower
 from benchmarks.gpu.workloads import WORKLOADS
 
 
@@ -14,25 +14,38 @@ def in_steps(count, size, rate):
 
 
 def test_a_step_that_delivers_many_answers_does_not_move_the_rate():
-    line = steady(in_steps(10_000, 57, 500), WORKLOADS["five"], 2500, 2500)
+    line = steady(in_steps(10_000, 57, 500), WORKLOADS["five"], 2500)
     assert line["rate"] == pytest.approx(100, rel=0.01)
     assert not line["too_short"]
 
 
-def test_a_backlog_from_start_up_does_not_flatter_even_when_it_outlasts_the_margin():
+def test_a_backlog_from_start_up_does_not_flatter():
     gaps = np.concatenate([np.full(5000, 1 / 800), np.full(5000, 1 / 500), np.full(2000, 1 / 800)])
-    assert steady(gaps.cumsum(), WORKLOADS["choice"], 2000, 2000)["rate"] == pytest.approx(500, rel=0.01)
+    assert steady(gaps.cumsum(), WORKLOADS["choice"], 2000)["rate"] == pytest.approx(500, rel=0.01)
 
 
-@pytest.mark.parametrize(("count", "head", "tail"), [(2048, 0, 1024), (3000, 500, 500), (6500, 2000, 2000)])
-def test_captions_that_end_a_batch_at_a_time_are_timed_over_whole_batches(count, head, tail):
+@pytest.mark.parametrize(("count", "tail"), [(2048, 1024), (3000, 500), (6500, 2000)])
+def test_captions_that_end_a_batch_at_a_time_are_timed_over_whole_batches(count, tail):
     batch, place = np.divmod(np.arange(count), 1024)
     times = batch * 10.24 + place // 57 * 0.3
-    assert steady(times, WORKLOADS["caption"], head, tail)["rate"] == pytest.approx(100, rel=0.01)
+    assert steady(times, WORKLOADS["caption"], tail)["rate"] == pytest.approx(100, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "encoded",
+    [[3000, 3000, 3000, 3000], [1000, 1000, 3000, 3000], [0, 1000, 2000, 3000]],
+    ids=["all before the first answer", "in a burst", "just in time"],
+)
+def test_the_towers_time_counts_whenever_it_was_spent(encoded):
+    answered = np.arange(3000)
+    done = np.interp(answered, [0, 1000, 2000, 3000], encoded)
+    times = answered / 150 + done / 600
+    line = steady_with_tower(times, done - answered, WORKLOADS["choice"], 0, 600)
+    assert line["rate"] == pytest.approx(120, rel=0.01)
 
 
 def test_a_run_that_is_all_margins_says_so():
-    assert steady(in_steps(1000, 10, 100), WORKLOADS["choice"], 2000, 2000)["too_short"]
+    assert steady(in_steps(1000, 10, 100), WORKLOADS["choice"], 2000)["too_short"]
 
 
 def test_lines_of_several_calls_are_compared_by_gpu_time_and_only_with_their_like(tmp_path):
@@ -42,7 +55,7 @@ def test_lines_of_several_calls_are_compared_by_gpu_time_and_only_with_their_lik
         {"side": "serve", "rate": 500},  # replaced by the next
         {"side": "serve", "rate": 80},
         {"side": "serve", "rate": 60, "arguments": {"max_num_seqs": 8}},
-        {"side": "offline", "rate": 70, "first_answer_seconds": 40},
+        {"side": "offline", "rate": 70, "start_seconds": 40},
         {"side": "ray", "rate": 900, "model": "0.8B"},
         {"side": "ray", "error": "It took over 60 s."},
         {"side": "language", "rate": 150},
@@ -55,20 +68,14 @@ def test_lines_of_several_calls_are_compared_by_gpu_time_and_only_with_their_lik
     assert found["first_answer_ratio"] == 1.1
     assert found["gpu_hours_a_million"]["mmpipe"] == pytest.approx(2e6 / 216 / 3600, abs=0.001)
 
-    results.record(
-        alike | {"side": "mmpipe", "rate": 150, "set": [], "first_answer_seconds": 44, "too_short": True}, file
-    )
-    (short,) = results.comparisons(file)
-    assert short["rate"]["mmpipe"] == 120  # with all of the tower's time
-
 
 def test_a_setting_is_given_its_error_against_the_default_ones(tmp_path):
     line = {"side": "mmpipe", "model": "9B", "card": "H100", "workload": "choice", "gpus": 1, "rate": 100}
     for settings, found in (([], [0.1, 0.4, 0.9, 0.6, 0.2]), (["engine.fp8=true"], [0.1, 0.6, 0.8, 0.6])):
         results.record(line | {"set": settings, "first_probabilities": found}, tmp_path / "results")
     plain, fp8 = results.comparisons(tmp_path / "results")
-    assert "error" not in plain
-    assert fp8["error"] == {"mean": 0.075, "largest": 0.2, "same_choice": 0.75, "mean_to_a_neighbour": 0.425}
+    assert "moved" not in plain
+    assert fp8["moved"] == {"mean": 0.075, "largest": 0.2, "same_choice": 0.75, "mean_to_a_neighbour": 0.425}
 
 
 def test_tensors_cross_shared_memory_unchanged():

@@ -4,7 +4,6 @@ output: {uri: "s3://my-bucket/text/qwen2_5_vl/"}
 model:
   name: Qwen/Qwen2.5-VL-7B-Instruct
   max_pixels: 3211264 # 4,096 tokens an image; the checkpoint's own limit is four times that
-encoder: {mode: pool} # mmpipe's encoder for this model never ran on a GPU: check it with `mmpipe compare` first
 engine: {backend: vllm}
 tasks:
   text: {prompt: "Write out all the text on this page.", max_tokens: 2048}

@@ -4,7 +4,6 @@ output: {uri: "s3://my-bucket/labels/qwen3_vl/"}
 model:
   name: Qwen/Qwen3-VL-8B-Instruct
   max_pixels: 1048576 # 1,024 tokens an image; the checkpoint's own limit is 16 times that
-encoder: {mode: pool} # mmpipe's encoder for this model never ran on a GPU: check it with `mmpipe compare` first
 engine: {backend: vllm}
 tasks:
   caption: {prompt: "Describe the photo in one sentence.", max_tokens: 64}

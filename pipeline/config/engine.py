@@ -85,8 +85,8 @@ class EngineConfig:
     """Quantise the language model to 8-bit floating point as it loads."""
     context_length: int | None = setting(None, "index", ge=1)
     """The most tokens that a prompt and its answer may take together, where the default is what the job needs."""
-    queue_mib: int = setting(1024, "nothing", ge=1)
-    """How many MiB of embeddings one engine may hold for the requests that it has accepted."""
+    queue_mib: int | None = setting(None, "nothing", ge=1)
+    """How many MiB of embeddings one engine may hold for its requests, by default 1,024 or more for a wide model."""
     load_timeout: float = setting(21600.0, "nothing", gt=0)
     """How many seconds an engine or an encoder may take to download and load the model before the run fails."""
     request_timeout: float = setting(1800.0, "nothing", gt=0)

@@ -40,6 +40,7 @@ class EngineSpec:
     shares_prefixes: bool = True  # False if no request would find its start in a prefix cache
     stock_video: bool = False  # pairs of frames go to the stock encoder
     engines_on_gpu: int = 1  # with this one
+    queue_mib: int = 1024  # of embeddings that it may hold
     sequences: int = 1024  # the most requests that a GPU runs at once
 
 

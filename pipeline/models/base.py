@@ -44,9 +44,9 @@ class Family(ABC):
 
     name: str
     has_tower: bool = True  # False for models that only stock vLLM can encode for
-    # True for models that once ran as generic ones, so that their jobs and stored answers hold: vLLM encodes for
-    # them unless a job needs the pool, and only the engine counts their media against the context.
-    stock_by_default: ClassVar[bool] = False
+    # True for models that once ran as generic ones. Only the engine counts their media against the context, so
+    # that their stored answers hold.
+    was_generic: ClassVar[bool] = False
     patches_per_row: int = 4  # the encoder's patches for one token of an embedding; it sizes the queues
     size_settings: ClassVar[tuple[str, ...]] = ()  # those of SIZE_SETTINGS that the family honours
     pairs_frames: ClassVar[bool] = False  # it takes a clip as a video, in FramePairs, and not as so many pictures
@@ -159,6 +159,11 @@ class Family(ABC):
     @property
     def hidden_size(self) -> int:
         return self.text_config["hidden_size"]
+
+    @property
+    def stock_by_default(self) -> bool:
+        """A job from a model's generic days may rely on vLLM's encoder. It cannot have set a picture size."""
+        return self.was_generic and not any(getattr(self.config, setting) for setting in self.size_settings)
 
     @property
     def embedding_width(self) -> int:

@@ -20,6 +20,9 @@ _CPUS_PER_ENGINE = 5  # its two processes, and a share of the decoding and resiz
 _CARD_PER_WEIGHTS = 6  # an engine that shares a GPU has this many times its weights' size, mostly for its cache
 _LEAST_ENGINE_BYTES = 20 << 30
 _ENGINES_PER_ENCODER = 4  # fewer engines than this lose more to an encoder's GPU than they gain from it
+_LEAST_QUEUE_MIB = 1024
+_QUEUE_TOKENS = 1 << 19  # of embeddings, which an engine holds until their answers end: about as many as its cache does
+_QUEUES_PER_STORE = 4  # Ray's object store also holds what waits for the engine, and the pixels
 _CACHE_ARGUMENTS = frozenset({"kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs"})
 
 
@@ -41,6 +44,7 @@ class Cluster:
     vllm: Literal["gpu", "cpu"] | None  # the build on its workers
     card_bytes: int | None = None  # of its smallest GPU, if one is up
     nodes: tuple[Node, ...] = ()  # that hold those GPUs. If none is given, all but the last are of the largest size
+    store_bytes: int = 0  # of Ray's object store for each GPU, on the node that has the least
 
     @classmethod
     def of(cls, nodes: Sequence[Node], cpus: int, can_grow: bool = False) -> "Cluster":
@@ -87,6 +91,7 @@ class Placement:
     spans_nodes: bool = False
     engines_on_gpu: int = 1
     shares_gpu: bool = False  # the encoders run on the engines' GPUs
+    queue_mib: int = _LEAST_QUEUE_MIB  # of embeddings that one engine may hold
 
     @property
     def mode(self) -> str:
@@ -109,13 +114,20 @@ def place(
     backend, reason = _backend(job, cluster, vllm_lacks)
     mode, mode_reason = _forced_mode(job, backend, has_tower)
     if mode == "auto" and stock_by_default:
-        mode, mode_reason = "engine", "this model takes the pool only when encoder.mode says so"
+        mode, mode_reason = "engine", "this model takes the pool once model.max_pixels is set"
     if cluster.gpus and (backend, cluster.vllm) != ("vllm", "cpu"):
         placement = _on_gpus(job, cluster, backend, mode)
         placement = _divided(placement, job.engine.per_gpu or _engines_on_gpu(job, cluster, placement, weights))
     else:
         placement = _on_cpus(job, cluster, backend, mode)
     return replace(placement, backend_reason=reason, mode_reason=mode_reason or placement.mode_reason)
+
+
+def with_queue(job: Job, placement: Placement, cluster: Cluster, embedding_width: int) -> Placement:
+    """A queue of fixed size would leave a wide model's batch mostly empty."""
+    room = cluster.store_bytes * job.engine.gpus / (placement.engines_on_gpu * _QUEUES_PER_STORE)
+    fitting = int(min(2 * embedding_width * _QUEUE_TOKENS, room)) >> 20
+    return replace(placement, queue_mib=job.engine.queue_mib or max(_LEAST_QUEUE_MIB, fitting))
 
 
 def can_start(job: Job, placement: Placement, cluster: Cluster) -> bool:

@@ -156,7 +156,7 @@ def inspect_cluster() -> Cluster:
     possible = [Node(size) for size, most in declared_groups() or _growable_groups() for _ in range(most)]
     if sum(node.gpus for node in possible) > cluster.gpus:
         cluster = Cluster.of(possible, cluster.cpus, can_grow=True)
-    return replace(cluster, vllm=beside_engines(vllm_build), card_bytes=_smallest_card())
+    return replace(cluster, vllm=beside_engines(vllm_build), card_bytes=_smallest_card(), store_bytes=_smallest_store())
 
 
 def live_cluster() -> Cluster:
@@ -171,6 +171,11 @@ def _smallest_card() -> int | None:
     here = [node["NodeID"] for node in nodes] == [ray.get_runtime_context().get_node_id()]
     sizes = [card_bytes()] if here else _call_on(nodes, lambda: card_bytes())
     return min(filter(None, sizes), default=None)
+
+
+def _smallest_store() -> int:
+    held = [node["Resources"] for node in _live_nodes() if node["Resources"].get("GPU")]
+    return int(min((node.get("object_store_memory", 0) / node["GPU"] for node in held), default=0))
 
 
 @_again_if_a_node_dies

@@ -55,7 +55,7 @@ def workers(cluster: Cluster, placement: Placement, shards: int) -> dict[str, in
 
 
 def queue_bytes(job: Job, placement: Placement) -> int:
-    for_engines = 2 * job.engine.queue_mib * placement.engines.most
+    for_engines = 2 * placement.queue_mib * placement.engines.most
     for_encoders = PACES[placement.device].encoder_queue_mib * placement.encoders.most if placement.encoders else 0
     return (job.run.queue_mib or for_engines + for_encoders) << 20
 
@@ -65,14 +65,19 @@ def sizes(job: Job, cluster: Cluster, placement: Placement) -> Sizes:
     return Sizes(readers(cluster, placement), placement.engines.least, placement.engines.most, soft)
 
 
-def engine_calls(job: Job, placement: Placement) -> int:
+def engine_calls(placement: Placement) -> int:
     """Parcels inside one engine, within its byte budget."""
-    return max(2, min(PACES[placement.device].engine_calls, (job.engine.queue_mib << 20) // PARCEL_BYTES))
+    return max(2, min(PACES[placement.device].engine_calls, (placement.queue_mib << 20) // PARCEL_BYTES))
 
 
-def parcel_requests(job: Job, placement: Placement, capacity: int, requests: int) -> int:
+def parcel_bytes(placement: Placement) -> int:
+    """Of embeddings. A larger budget makes larger parcels, since the driver can schedule only about 100 a second."""
+    return max(PARCEL_BYTES, (placement.queue_mib << 20) // PACES["gpu"].engine_calls)
+
+
+def parcel_requests(placement: Placement, capacity: int, requests: int) -> int:
     """A parcel stays until its longest answer ends, so it takes several times the capacity to keep a batch full."""
-    filling = math.ceil(_CAPACITIES_HELD * capacity / engine_calls(job, placement))
+    filling = math.ceil(_CAPACITIES_HELD * capacity / engine_calls(placement))
     return min(filling, math.ceil(requests / (4 * placement.engines.most)))
 
 
@@ -85,7 +90,7 @@ def orders(
     numbers: Iterator[int],
 ) -> list[Order]:
     capacity = engine_class(spec.backend).capacity(spec)
-    size = parcel_requests(resolved.job, placement, capacity, sum(part.requests for _, part in work))
+    size = parcel_requests(placement, capacity, sum(part.requests for _, part in work))
     return [Order(next(numbers), resolved, run, size, shards) for shards in _bundles(work, size)]
 
 

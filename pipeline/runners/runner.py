@@ -16,7 +16,7 @@ from pipeline.engines.memory import weight_bytes
 from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.models.base import Family
-from pipeline.planning.placement import Cluster, Placement, can_start, place
+from pipeline.planning.placement import Cluster, Placement, can_start, place, with_queue
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
 from pipeline.runners import cluster, dataflow, specs
@@ -150,7 +150,7 @@ class Runner:
         if left.gpus and not can_start(job, placement, left):
             engine = replace(job.engine, backend=placement.backend, replicas=None)
             smallest = replace(resolved, job=replace(job, engine=engine, encoder=replace(job.encoder, replicas=1)))
-            left = replace(left, vllm=self._cluster.vllm, card_bytes=self._cluster.card_bytes)
+            left = replace(self._cluster, cpus=left.cpus, gpus=left.gpus, node_gpus=left.node_gpus, nodes=left.nodes)
             with suppress(ConfigError):
                 fitting = _checked_placement(smallest, left)
                 most = placement.engines.most // placement.engines_on_gpu * fitting.engines_on_gpu
@@ -214,6 +214,7 @@ def _checked_placement(resolved: ResolvedJob, nodes: Cluster) -> Placement:
     family, job = resolved.family, resolved.job
     lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
     placement = place(job, nodes, family.has_tower, lacks, weight_bytes(family), family.stock_by_default)
+    placement = with_queue(job, placement, nodes, family.embedding_width if placement.encoders else 0)
     family.check_parallel(*job.engine.ranks)
     cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(resolved, placement)))
     return placement

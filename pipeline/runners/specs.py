@@ -17,7 +17,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
     max_media = max((part.max_media for part in work), default=1)
     needed = max((part.longest for part in work), default=resolved.context_length)
     max_media_tokens = max((part.max_media_tokens for part in work), default=1)
-    if not resolved.family.has_tower or resolved.family.stock_by_default:  # an index may count an image as one token
+    if not resolved.family.has_tower or resolved.family.was_generic:  # an index may count an image as one token
         needed += max_media * (max_media_tokens if placement.encoders else _UNKNOWN_MEDIA_TOKENS)
     config = resolved.job.engine
     return EngineSpec(
@@ -37,6 +37,7 @@ def engine_spec(resolved: ResolvedJob, placement: Placement, work: Sequence[Work
         shares_prefixes=_shares_prefixes(resolved, work),
         stock_video=bool(resolved.job.media.video and resolved.family.pairs_frames and not placement.encoders),
         engines_on_gpu=placement.engines_on_gpu,
+        queue_mib=placement.queue_mib,
     )
 
 

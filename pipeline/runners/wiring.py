@@ -59,7 +59,8 @@ def wire(
     dataset = dataflow.map_blocks(dataset, _orders, coordinator, **on_this_node())
     readers = TaskPoolStrategy(size=sizes.tasks)
     where = on_this_node() if local else {"num_cpus": 0, "label_selector": nodes_for("readers")}
-    dataset = dataflow.map_blocks(dataset, _fetch, MediaReader(state, pace.parcel_patches), compute=readers, **where)
+    reader = MediaReader(state, pace.parcel_patches, pacing.parcel_bytes(placement))
+    dataset = dataflow.map_blocks(dataset, _fetch, reader, compute=readers, **where)
     preparer = Preparer(resolved, for_tower=placement.encoders is not None)
     dataset = dataflow.map_blocks(dataset, dataflow.on_values, preparer, num_cpus=pacing.cpus_to_prepare(placement))
 
@@ -69,7 +70,7 @@ def wire(
 
     store = partial(_store_through, coordinator, state.answers) if local else AnswerStore(state.answers).add
     engine = partial(_start_engine, resolved, placement, coordinator, store)
-    calls = pacing.engine_calls(resolved.job, placement)
+    calls = pacing.engine_calls(placement)
     dataset = _map_actors(dataset, EngineActor, engine, placement.engines, calls, reservation.for_engine)
     keep_moving(dataset)
     return dataset

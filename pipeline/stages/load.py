@@ -29,11 +29,6 @@ PARCEL_BYTES = 32 << 20  # of encoded media, or of embeddings
 _NEIGHBOURS = 4  # items of the parcel before, which show what even a parcel of one item shares
 
 
-def _parcel_tokens(family: Family, patches: int) -> int:
-    """The tokens of embeddings at which a parcel closes."""
-    return min(patches // family.patches_per_row, PARCEL_BYTES // (2 * family.embedding_width))
-
-
 def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
     parcel.busy[stage] = time.perf_counter() - started
     return parcel
@@ -43,6 +38,7 @@ def _timed(parcel: Parcel, stage: str, started: float) -> Parcel:
 class MediaReader:
     state: StateFolder
     parcel_patches: int = PARCEL_PATCHES
+    parcel_bytes: int = PARCEL_BYTES  # of embeddings
 
     def __call__(self, order: Order) -> Iterator[Parcel]:
         if not (resolved := order.resolved):
@@ -59,7 +55,9 @@ class MediaReader:
 
     def _batches(self, family: Family, items: Iterator[Item], most_requests: int) -> Iterator[tuple[list[Item], bool]]:
         """Each parcel's items, and whether it is the last."""
-        most_tokens = _parcel_tokens(family, self.parcel_patches)
+        most_tokens = min(
+            self.parcel_patches // family.patches_per_row, self.parcel_bytes // (2 * family.embedding_width)
+        )
         batch: list[Item] = []
         tokens = requests = size = 0
         for item in items:

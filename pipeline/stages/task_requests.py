@@ -122,7 +122,7 @@ class TaskRequests:
             self._media_tokens(item["kind"], item["width"], item["height"], item.get("seconds")) for item in media
         )
         length = len(tokens) - len(media) + media_tokens
-        room = self._context - (len(tokens) if task.family.stock_by_default else length)  # it goes into the key
+        room = self._context - (len(tokens) if task.family.was_generic else length)  # it goes into the key
         if room < least:
             raise RowError(
                 "prompt_too_long",

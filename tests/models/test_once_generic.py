@@ -37,3 +37,10 @@ def test_the_family_finds_the_generic_paths_answers(tiny, tmp_path, name):
 
     with pytest.raises(ConfigError, match="max_pixels"):
         run_locally(job, {"model.max_pixels": 50_000})
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_job_that_sets_a_picture_size_takes_the_pool(tiny, tmp_path, name):
+    write_shard(tmp_path / "in/a.parquet", [0])
+    summary, _ = run_locally(stand_in_job(tmp_path, tiny(name)), {"model.max_pixels": 50_000})
+    assert (summary.encoder_mode, summary.media_encoded) == ("pool", 1)

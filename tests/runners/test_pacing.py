@@ -1,11 +1,12 @@
 """What a GPU engine holds at once, with real parcels."""
 
+from dataclasses import replace
+
 import pytest
 
 from pipeline.config.jobfile import load_job
-from pipeline.planning.placement import Cluster, Placement, Pool
+from pipeline.planning.placement import Cluster, Placement, Pool, with_queue
 from pipeline.runners import pacing
-from pipeline.stages.load import PARCEL_BYTES
 from tests.support.jobs import stand_in_job, write_shard
 from tests.support.local import LocalRunner, run_locally
 
@@ -31,10 +32,29 @@ def test_small_shards_fill_parcels_as_a_large_one_does(tmp_path, cheap_model, mo
 
 @pytest.mark.parametrize("queue_mib", [64, 1024, 100_000])
 def test_an_engine_holds_four_times_its_capacity_within_its_bytes(queue_mib):
-    job = load_job({"input": {"uri": "x"}, "engine": {"queue_mib": queue_mib}})
-    calls = pacing.engine_calls(job, ONE_GPU)
-    assert calls * PARCEL_BYTES <= queue_mib << 20
-    assert calls * pacing.parcel_requests(job, ONE_GPU, 1000, 10**6) == 4000
+    placement = replace(ONE_GPU, queue_mib=queue_mib)
+    calls = pacing.engine_calls(placement)
+    assert calls * pacing.parcel_bytes(placement) == queue_mib << 20
+    assert calls * pacing.parcel_requests(placement, 1000, 10**6) == 4000
+
+
+@pytest.mark.parametrize(
+    ("width", "store_gib", "engine", "on_gpu", "mib"),
+    [
+        (576, 40, {}, 1, 1024),
+        (4096, 40, {}, 1, 4096),
+        (16_384, 40, {}, 1, 10_240),
+        (16_384, 40, {"tensor_parallel": 2}, 1, 16_384),
+        (4096, 24, {}, 3, 2048),
+        (4096, 2, {}, 1, 1024),
+        (4096, 0, {}, 1, 1024),
+        (4096, 40, {"queue_mib": 64}, 1, 64),
+    ],
+)
+def test_an_engines_queue_grows_with_the_models_width_as_far_as_memory_allows(width, store_gib, engine, on_gpu, mib):
+    job = load_job({"input": {"uri": "x"}, "engine": engine})
+    cluster = Cluster(16, 1, 1, False, "gpu", store_bytes=store_gib << 30)
+    assert with_queue(job, replace(ONE_GPU, engines_on_gpu=on_gpu), cluster, width).queue_mib == mib
 
 
 @pytest.mark.parametrize(("device", "cpus", "tasks"), [("gpu", 16, 13), ("gpu", 4, 4), ("cpu", 16, 16)])

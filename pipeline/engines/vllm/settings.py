@@ -123,7 +123,7 @@ def engine_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
     if spec.embedded:
         # Prompts arrive as tokens and the family decodes the answers. Other modes may load a tokenizer.
         defaults |= _EMBEDDINGS_ONLY | {"skip_tokenizer_init": not spec.guided, "tokenizer_mode": "hf"}
-        defaults["mm_processor_cache_gb"] = spec.config.queue_mib / 1024
+        defaults["mm_processor_cache_gb"] = spec.queue_mib / 1024
     else:
         limits: dict[str, Any] = {"video": 0, "image": 0, "audio": 0} | dict.fromkeys(family.kinds, spec.max_media)
         defaults["limit_mm_per_prompt"] = limits

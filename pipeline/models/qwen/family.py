@@ -40,11 +40,11 @@ class Qwen(Family):
         size = settings.get("size", {})
         stock_min = settings.get("min_pixels", size.get("shortest_edge", self.stock_pixels[0]))
         stock_max = settings.get("max_pixels", size.get("longest_edge", self.stock_pixels[1]))
-        usual_max = stock_max if self.stock_by_default else min(stock_max, DEFAULT_MAX_PIXELS)
+        usual_max = stock_max if self.was_generic else min(stock_max, DEFAULT_MAX_PIXELS)
         self.max_pixels: int = config.max_pixels or max(usual_max, config.min_pixels or 0)
         self.min_pixels: int = config.min_pixels or min(stock_min, self.max_pixels)
         # At these sizes the keys and the processor's arguments are those of a generic model.
-        self._as_generic = self.stock_by_default and (self.min_pixels, self.max_pixels) == (stock_min, stock_max)
+        self._as_generic = self.was_generic and (self.min_pixels, self.max_pixels) == (stock_min, stock_max)
         if self.max_pixels < (least := (self.patch_size * self.merge_size) ** 2):
             raise ConfigError(f"model.max_pixels must be at least {least}, which is one token of {config.name}.")
 

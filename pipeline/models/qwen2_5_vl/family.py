@@ -5,5 +5,5 @@ from pipeline.models.qwen.family import Qwen
 
 class Qwen25VL(Qwen):
     name = "qwen2_5_vl"
-    stock_by_default = True
+    was_generic = True
     patch_size = 14

@@ -9,7 +9,7 @@ class Qwen3VL(Qwen):
     """A token of an embedding holds the tower's output and then each DeepStack tap's, side by side."""
 
     name = "qwen3_vl"
-    stock_by_default = pairs_frames = True
+    was_generic = pairs_frames = True
 
     @property
     def embedding_width(self) -> int:

@@ -96,7 +96,8 @@ def measure(flags: argparse.Namespace, keep: Path, file: Path) -> Iterator[Line]
         for part in [{name: count} for name, count in rows.items()] if side == "mmpipe" else [rows]:
             if side == "mmpipe":
                 inputs.copy_pictures(keep / "pictures", max(part.values()), keep / "input")
-                trial = replace(trial, tower_rate=results.tower_rate(file, conditions))
+                if len(cards) < 2:  # with more, the tower's lead takes no time from an engine
+                    trial = replace(trial, tower_rate=results.tower_rate(file, conditions))
             for line in apart("-".join([side, *part]), SIDES[side], replace(trial, rows=part, started=time.time())):
                 yield {"side": side} | line | conditions
 

@@ -91,6 +91,6 @@ def test_a_job_answers_a_clip_as_transformers_does_and_its_copy_for_nothing(tmp_
     assert stock[0] == stock[2] != stock[1]
 
     job |= {"engine": {"backend": BACKEND, "args": {"log": str(tmp_path / "seen")}}, "tasks": tasks}
-    summary, _ = run_locally(job, {"output.uri": str(tmp_path / "stock")})
+    summary, _ = run_locally(job, {"output.uri": str(tmp_path / "stock"), "encoder.mode": "engine"})
     assert summary.encoder_mode == "engine"
     assert [len(json.loads(line)[1]) for line in requests_seen(tmp_path / "seen")] == [3] * 4

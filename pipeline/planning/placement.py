@@ -105,12 +105,13 @@ def place(
     vllm_lacks: str | None = None,
     weights: int = 0,
     stock_by_default: bool = False,
+    embedding_width: int = 0,
 ) -> Placement:
     """`vllm_lacks` says why vLLM cannot run the job's tasks, if it cannot. `weights` is the model's size in bytes."""
     if job.encoder.mode == "engine" and prompted(job) != job.tasks:
         raise ConfigError("An embedding task needs the encoder pool: set encoder.mode to auto or pool.")
     if job.only_embeds:
-        return _encoders_alone(job, cluster)
+        return with_queue(job, _encoders_alone(job, cluster), cluster, embedding_width)
     backend, reason = _backend(job, cluster, vllm_lacks)
     mode, mode_reason = _forced_mode(job, backend, has_tower)
     if mode == "auto" and stock_by_default:
@@ -120,13 +121,14 @@ def place(
         placement = _divided(placement, job.engine.per_gpu or _engines_on_gpu(job, cluster, placement, weights))
     else:
         placement = _on_cpus(job, cluster, backend, mode)
+    placement = with_queue(job, placement, cluster, embedding_width)
     return replace(placement, backend_reason=reason, mode_reason=mode_reason or placement.mode_reason)
 
 
 def with_queue(job: Job, placement: Placement, cluster: Cluster, embedding_width: int) -> Placement:
     """A queue of fixed size would leave a wide model's batch mostly empty."""
     room = cluster.store_bytes * job.engine.gpus / (placement.engines_on_gpu * _QUEUES_PER_STORE)
-    fitting = int(min(2 * embedding_width * _QUEUE_TOKENS, room)) >> 20
+    fitting = int(min(2 * embedding_width * _QUEUE_TOKENS, room)) >> 20 if placement.encoders else 0
     return replace(placement, queue_mib=job.engine.queue_mib or max(_LEAST_QUEUE_MIB, fitting))
 
 

@@ -16,7 +16,7 @@ from pipeline.engines.memory import weight_bytes
 from pipeline.engines.vllm.settings import why_no_hidden_states
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.models.base import Family
-from pipeline.planning.placement import Cluster, Placement, can_start, place, with_queue
+from pipeline.planning.placement import Cluster, Placement, can_start, place
 from pipeline.planning.resolved import ResolvedJob
 from pipeline.records import Shard
 from pipeline.runners import cluster, dataflow, specs
@@ -213,8 +213,8 @@ def _wait_for_worker(resolved: ResolvedJob) -> None:
 def _checked_placement(resolved: ResolvedJob, nodes: Cluster) -> Placement:
     family, job = resolved.family, resolved.job
     lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
-    placement = place(job, nodes, family.has_tower, lacks, weight_bytes(family), family.stock_by_default)
-    placement = with_queue(job, placement, nodes, family.embedding_width if placement.encoders else 0)
+    width = family.embedding_width if family.has_tower else 0
+    placement = place(job, nodes, family.has_tower, lacks, weight_bytes(family), family.stock_by_default, width)
     family.check_parallel(*job.engine.ranks)
     cluster.beside_engines(partial(_check_engine, family, specs.engine_spec(resolved, placement)))
     return placement

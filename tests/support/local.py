@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from pipeline.config.jobfile import load_job
 from pipeline.driver import flow
 from pipeline.engines.vllm.settings import why_no_hidden_states
-from pipeline.planning.placement import Cluster, place, with_queue
+from pipeline.planning.placement import Cluster, place
 from pipeline.runners import dataflow, pacing
 from pipeline.runners.runner import Runner
 from pipeline.runners.specs import engine_spec
@@ -27,8 +27,7 @@ class LocalRunner(Runner):
     def place(self, resolved, say):
         lacks = why_no_hidden_states(resolved.tapped_layers, resolved.generates)
         family, cluster = resolved.family, Cluster(2, 0, 0, False, None)
-        placement = place(resolved.job, cluster, family.has_tower, lacks, stock_by_default=family.stock_by_default)
-        return with_queue(resolved.job, placement, cluster, 0)
+        return place(resolved.job, cluster, family.has_tower, lacks, stock_by_default=family.stock_by_default)
 
     def cpus(self):
         return 2

@@ -16,7 +16,6 @@ import torch
 from PIL import Image
 from skimage import data
 from transformers import AutoProcessor
-from vllm.transformers_utils.processors.inkling import InklingImageProcessor
 
 from pipeline.config.model import ModelConfig
 from pipeline.models import open_family
@@ -26,12 +25,11 @@ from tests.support.checkpoints import write_checkpoint
 WIDTH, HEIGHT = 1000, 750
 REPEATS = 7
 # The checkpoint's options and the model's settings that give the real tile sizes and limits.
-# Kimi-VL is left out: its stock processor is code in the publisher's repository.
+# Kimi-VL is left out: its stock processor is code in the publisher's repository. Inkling's tower enlarges.
 CASES = {
     "smolvlm": ({"vision": {"image_size": 512}}, {"max_tiles": 16}),
     "qwen3_5": ({}, {}),
     "llama4": ({"vision": {"image_size": 336}}, {}),
-    "inkling": ({}, {}),
 }
 
 
@@ -49,11 +47,10 @@ def measure(name: str, folder: Path) -> dict[str, float]:
     family = open_family(ModelConfig(str(write_checkpoint(name, folder, **options)), **settings))
     photo = Image.fromarray(data.astronaut()).resize((WIDTH, HEIGHT))
     array, info = np.array(photo), MediaInfo("key", "image", WIDTH, HEIGHT)
-    processor = InklingImageProcessor() if name == "inkling" else AutoProcessor.from_pretrained(folder).image_processor
+    processor = AutoProcessor.from_pretrained(folder).image_processor
 
     def stock() -> torch.Tensor:
-        seen = processor.preprocess([photo], return_tensors="pt", **family.processor_kwargs)
-        return seen["vision_patches_bthwc" if name == "inkling" else "pixel_values"]
+        return processor.preprocess([photo], return_tensors="pt", **family.processor_kwargs)["pixel_values"]
 
     sizes = {"ours_mib": family.prepare(array, info).data.nbytes / 2**20, "stock_mib": stock().nbytes / 2**20}
     ours, theirs = milliseconds(lambda: family.prepare(array, info)), milliseconds(stock)

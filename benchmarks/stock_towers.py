@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from pipeline.models.pixels import resize_with_pillow
 from pipeline.records import Prepared
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -228,7 +229,7 @@ class Inkling(Stock):
         side, patches = self.visual.config.patch_size, []
         for item in items:
             (rows, columns), (height, width) = item.grid, item.enlarged or item.data.shape[:2]
-            image = np.asarray(Image.fromarray(item.data).resize((width, height), Image.Resampling.LANCZOS))
+            image = resize_with_pillow(item.data, height, width, Image.Resampling.LANCZOS)
             margins = (0, rows * side - height), (0, columns * side - width), (0, 0)
             padded = self.normalise(np.pad(image.astype(np.int16), margins, constant_values=-1))
             patches.append(padded.view(rows, side, columns, side, 3).transpose(1, 2).flatten(0, 1))

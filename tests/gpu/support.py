@@ -20,6 +20,7 @@ ON_CPU = bool(os.getenv("MMPIPE_TEST_ON_CPU"))
 MARKS = [pytest.mark.gpu, pytest.mark.timeout(480)]  # the first engine on a machine compiles Triton kernels
 LIMIT = TOLERANCES["bfloat16"]
 CHOICES = ["yes", "no", "cat", "dog", "the", "this", "photo", "image"]  # one token each
+KIND = {"kind": {"prompt": "What is this?", "choices": CHOICES}}
 
 
 def small_job(folder, family, rows, **options):

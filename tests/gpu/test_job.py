@@ -7,7 +7,7 @@ import psutil
 
 from pipeline.report.status import read_status
 from tests.gpu.support import (
-    CHOICES,
+    KIND,
     MARKS,
     ON_CPU,
     actors,
@@ -23,7 +23,6 @@ from tests.support.jobs import read_output
 pytestmark = MARKS
 
 ROWS = 96
-KIND = {"kind": {"prompt": "What is this?", "choices": CHOICES}}
 
 
 def has_ended(process):

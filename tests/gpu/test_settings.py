@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.gpu.support import CHOICES, MARKS, ON_CPU, assert_rows_match, on_transformers, ratings, small_job, start
+from tests.gpu.support import KIND, MARKS, ON_CPU, assert_rows_match, on_transformers, ratings, small_job, start
 from tests.support.jobs import read_output
 
 pytestmark = [*MARKS, pytest.mark.skipif(ON_CPU, reason="The CPU build has neither.")]
-
-KIND = {"kind": {"prompt": "What is this?", "choices": CHOICES}}
 
 
 def both_sides(folder, job):

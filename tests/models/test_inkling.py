@@ -85,7 +85,8 @@ def test_vllm_lays_out_a_fitted_image_as_we_do(family, settings):
 def test_min_pixels_replaces_the_doubling(family):
     image, info = noise(200, 100), sized(200, 100)
     assert family("inkling").prepare(image, info).enlarged == (200, 400)
-    assert family("inkling", min_pixels=1).prepare(image, info).enlarged == (100, 200)
+    untouched = family("inkling", min_pixels=1).prepare(image, info)
+    assert np.array_equal(untouched.data, image) and untouched.enlarged == (100, 200)
     assert family("inkling", min_pixels=180_000).prepare(image, info).enlarged == (300, 600)
     assert family("inkling", max_pixels=5000).prepare(image, info).data.shape == (50, 100, 3)
 

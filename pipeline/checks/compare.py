@@ -169,6 +169,7 @@ def _spec(resolved: ResolvedJob, cases: Sequence[Case], context_length: int) -> 
         gpu_memory=config.memory_share or 0.9,
         adapters=resolved.adapters,
         stock_video=bool(resolved.job.media.video and resolved.family.pairs_frames),
+        queue_mib=placement.queue_mib,
     )
 
 

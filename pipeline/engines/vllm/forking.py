@@ -12,13 +12,10 @@ from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import Any
 from unittest import mock
 
-# No more than a plain program has imported when vLLM forks it: a model's own modules may touch the GPU.
-_PRELOADED = ["vllm.entrypoints.llm", "vllm.v1.engine.core"]
 
-
-def start_server() -> None:
-    """Returns at once."""
-    multiprocessing.forkserver.set_forkserver_preload(_PRELOADED)
+def start_server(module: str) -> None:
+    """Returns at once, while the server imports the module."""
+    multiprocessing.forkserver.set_forkserver_preload([module])
     multiprocessing.forkserver.ensure_running()
 
 

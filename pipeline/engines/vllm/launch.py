@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
     from pipeline.models.base import Family
 
+_PRELOADED = f"{__package__}.preloaded"
 _SHUTDOWN_SECONDS = 1  # then they are killed: they hold nothing that must be saved
 _starting = threading.Lock()  # the environment belongs to the whole process
 _hosted: dict[str, bool] = {}  # vLLM caches an architecture's class: was it ours?
@@ -145,8 +146,8 @@ def preload(spec: EngineSpec) -> None:
     os.environ.update(variables)
     try:
         if _forks(spec):
-            forking.start_server()
-        import_module("vllm.v1.engine.async_llm")
+            forking.start_server(_PRELOADED)
+        import_module(_PRELOADED)
     finally:
         _restore({name: before.get(name) for name in variables})
 

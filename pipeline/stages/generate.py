@@ -47,7 +47,8 @@ class Generator:
         self._store, self._ledger = store, ledger
         self._name = uuid.uuid4().hex
         self._engine = open_engine(family, spec)
-        self._capacity = self._engine.capacity(self._engine.spec)
+        # Requests that wait for a primer are not in the engine yet.
+        self._capacity = self._engine.capacity(self._engine.spec) * (2 if self._engine.wants_primers else 1)
         self._slots = asyncio.Semaphore(self._capacity)
         self._run = ""
         self._resolved: ResolvedJob

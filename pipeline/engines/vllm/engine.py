@@ -35,6 +35,9 @@ _CANDIDATES_A_CALL = 128  # vLLM's limit
 # A request that is refused or cancelled on its way leaves its media marked as sent.
 # The next one to show them ends in an error, which clears the mark.
 _ATTEMPTS = 3
+# In capacities. Requests pass the waiting primers, and so use a state before later ones push it out of the cache.
+# In strict order the two kinds would also come in turns, with an idle GPU between them.
+_PRIMERS_BEHIND = 4
 
 
 class VllmEngine(Engine):
@@ -134,7 +137,8 @@ class VllmEngine(Engine):
 
     async def prime(self, prefix: Prompt) -> None:
         request = await self._request(prefix)
-        await self._ask(request, prefix.adapter, Sampling(max_tokens=1), extra_args={tuning.PRIMER: True})
+        behind = _PRIMERS_BEHIND * self.capacity(self.spec)
+        await self._ask(request, prefix.adapter, Sampling(max_tokens=1), behind, extra_args={tuning.PRIMER: True})
 
     async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         from vllm import PoolingParams
@@ -187,17 +191,18 @@ class VllmEngine(Engine):
         return token_ids, [_stock_item(self.family, media) for media in prompt.media]
 
     async def _ask(
-        self, request: dict[str, Any], adapter: str | None, sampling: Sampling, **more: Any
+        self, request: dict[str, Any], adapter: str | None, sampling: Sampling, behind: int = 0, **more: Any
     ) -> tuple[CompletionBuilder, Any]:
-        """The answer, and vLLM's last output. `more` goes to its SamplingParams."""
+        """The answer, and vLLM's last output. It lets `behind` later requests pass. `more` goes to SamplingParams."""
         llm = self._running()
         adapted = None if adapter is None else self._launch.adapters[adapter]
         try:
             params = self._params(sampling, **more)
             for _ in range(_ATTEMPTS):
                 answer = CompletionBuilder(self.family, sampling)
-                rendered, number = await self._render(llm, request), str(next(self._numbers))
-                async with aclosing(llm.generate(rendered, params, number, lora_request=adapted)) as outputs:
+                rendered, number = await self._render(llm, request), next(self._numbers)
+                outputs = llm.generate(rendered, params, str(number), lora_request=adapted, priority=number + behind)
+                async with aclosing(outputs):
                     async for output in outputs:
                         steps = output.outputs[0]
                         for token, top in itertools.zip_longest(steps.token_ids, steps.logprobs or ()):

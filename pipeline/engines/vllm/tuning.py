@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.memory import card_bytes, weight_bytes
-from pipeline.records import MATCH_UNIT
 
 if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
@@ -45,7 +44,7 @@ def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
     spec = sized(family, spec)
     settings: dict[str, Any] = {"max_num_seqs": max_sequences(spec)}
     if primed := wants_primers(family, spec):
-        settings |= {"enable_prefix_caching": True, "prefix_match_unit": MATCH_UNIT}
+        settings |= {"enable_prefix_caching": True, "prefix_match_unit": 4, "scheduling_policy": "priority"}
     elif family.state_bytes and family.has_tower:  # with nothing to share, saving states only costs
         settings["enable_prefix_caching"] = False
     if spec.device == "cpu":

@@ -48,7 +48,7 @@ def parse() -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a key of mmpipe's job")
     add("--engine-args", type=json.loads, default={}, metavar="JSON", help="vLLM's arguments, for every side")
     add("--peer-args", type=json.loads, default={}, metavar="JSON", help="more of them, for every side but mmpipe")
-    add("--seconds", type=float, default=10, help="of answers, after which a peer is sent no more pictures")
+    add("--seconds", type=float, default=20, help="of answers, after which a peer is sent no more pictures")
     add("--ray-rows", type=int, default=2000, help="requests a workload for ray.data.llm, which has no clock")
     add("--front-ends", type=int, default=max(2, len(os.sched_getaffinity(0)) * 3 // 4), help="a peer's processes")
     add("--timeout", type=float, default=900, help="seconds for each side, and for each of mmpipe's runs")

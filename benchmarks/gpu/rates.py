@@ -11,6 +11,9 @@ from benchmarks.gpu.workloads import Workload
 
 Item = TypeVar("Item")
 
+# Of long answers. A batch's end is known only to within a step, which can be a twentieth of its time.
+LEAST_BATCHES = 4
+
 
 def steady(answered: Sequence[float], workload: Workload, tail: int) -> Line:
     """Pictures a second, without the last `tail` answers, which come from a batch that is not full."""
@@ -26,6 +29,8 @@ def steady(answered: Sequence[float], workload: Workload, tail: int) -> Line:
         first = count // 7
         # A backlog from the start may speed up the earlier half.
         seconds_each = max(_slope(times[first : last + 1]), _slope(times[(first + last) // 2 : last + 1]))
+    if workload.tokens > 1:
+        too_short |= count < LEAST_BATCHES * tail
     return {
         "rate": round(float(1 / seconds_each / each), 2),
         "too_short": bool(too_short or times[last] - times[first] < 1),
@@ -72,9 +77,10 @@ class Tally:
         self.times: list[float] = []
 
     def on_the_clock(self, pictures: Iterable[Sequence[Item]]) -> Iterator[Item]:
-        """Each picture's requests, until the time is up and a second batch has followed the first."""
+        """Each picture's requests, until the time is up and enough batches are under way."""
         for requests in pictures:
-            if self.times and time.time() - self.times[0] > self._seconds and self.sent >= 2 * self._batch:
+            enough = self.sent >= LEAST_BATCHES * self._batch
+            if enough and self.times and time.time() - self.times[0] > self._seconds:
                 return
             for request in requests:
                 self.sent += 1

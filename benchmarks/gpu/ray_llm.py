@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from PIL import Image
 
-from benchmarks.gpu.rates import Tally
+from benchmarks.gpu.rates import LEAST_BATCHES, Tally
 from benchmarks.gpu.trial import WARM_UP_PICTURES, Line, Trial
 
 _BATCH = 64
@@ -74,11 +74,11 @@ def _line(tally: Tally) -> Line:
 
 
 def _rows(trial: Trial, tallies: dict[str, Tally]) -> Iterator[dict[str, Any]]:
-    """No clock can stop a dataset part of the way, so a workload has `ray_rows` requests, or two batches."""
+    """No clock can stop a dataset part of the way, so a workload has `ray_rows` requests, or enough batches."""
     files = trial.pictures(max(trial.rows.values()))
     for workload in trial.workloads:
         each = len(workload.questions)
-        count = min(trial.rows[workload.name], max(trial.ray_rows // each, 2 * trial.batch(workload)))
+        count = min(trial.rows[workload.name], max(trial.ray_rows // each, LEAST_BATCHES * trial.batch(workload)))
         tallies[workload.name].sent = count * each
         for label, pictures in ((_WARM, min(count, WARM_UP_PICTURES // each)), ("timed", count)):
             for number, file in enumerate(files[:pictures]):

@@ -31,6 +31,18 @@ def test_captions_that_end_a_batch_at_a_time_are_timed_over_whole_batches(count,
     assert steady(times, WORKLOADS["caption"], tail)["rate"] == pytest.approx(100, rel=0.01)
 
 
+def test_one_answer_that_runs_a_step_ahead_spoils_two_batches_but_not_four():
+    def measured(batches):
+        batch, place = np.divmod(np.arange(batches * 700), 700)
+        times = batch * 10 + place // 57 * 0.5
+        times[(batches - 1) * 700] -= 0.5
+        return steady(times, WORKLOADS["caption"], 700)
+
+    two, four = measured(2), measured(4)
+    assert two["too_short"] and two["rate"] > 73
+    assert not four["too_short"] and four["rate"] == pytest.approx(70, rel=0.02)
+
+
 @pytest.mark.parametrize(
     "encoded",
     [[3000, 3000, 3000, 3000], [1000, 1000, 3000, 3000], [0, 1000, 2000, 3000]],

@@ -15,8 +15,8 @@ MediaKind = Literal["image", "audio"]
 # Stands for one image or clip in a prompt's token ids, until a family lays it out.
 SLOT = -1
 
-# vLLM finds a cached prefix in whole units of this many tokens.
-MATCH_UNIT = 16
+# vLLM finds a cached prefix in whole units of this many tokens: its own blocks, or finer ones where there are primers.
+BLOCK_UNIT, PRIMED_UNIT = 16, 4
 
 # The `staged` of a few-shot example's media, whose bytes travel with the job.
 EXAMPLE = "example"

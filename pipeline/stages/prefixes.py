@@ -8,7 +8,7 @@ from os.path import commonprefix
 from pipeline.media.frame_pairs import paired_infos
 from pipeline.models.base import Family
 from pipeline.planning.resolved import ResolvedJob
-from pipeline.records import MATCH_UNIT, SLOT, MediaInfo, Request
+from pipeline.records import BLOCK_UNIT, PRIMED_UNIT, SLOT, MediaInfo, Request
 
 # Computing a prefix apart takes a request, and each reuse a copy of its state. Below these it does not pay.
 _LEAST_LENGTH, _LEAST_SAVED = 32, 128
@@ -28,12 +28,13 @@ def find_sharing(resolved: ResolvedJob, asked: Sequence[tuple[Request, Sequence[
     calls = [calls_of[request.task] for request, _ in asked]
     tokens = sum(count * request.prompt_tokens for count, (request, _) in zip(calls, asked, strict=True))
     sharing = Sharing([() for _ in asked], tokens)
+    unit = PRIMED_UNIT if resolved.family.state_bytes else BLOCK_UNIT
     # Sorted, the prompts under one prefix lie together, and the first and last of them differ the earliest.
     groups = [(sorted(range(len(spelled)), key=spelled.__getitem__), 0)] if spelled else []
     while groups:
         group, cached = groups.pop()
         prefix = commonprefix([spelled[group[0]], spelled[group[-1]]])
-        reusable = (spelling.length(prefix[1:]) - 1) // MATCH_UNIT * MATCH_UNIT
+        reusable = (spelling.length(prefix[1:]) - 1) // unit * unit
         saved = (sum(calls[member] for member in group) - 1) * (reusable - cached)
         if reusable - cached >= _LEAST_LENGTH and saved >= _LEAST_SAVED:
             cached = reusable

@@ -1,5 +1,6 @@
 """Each family's plugin model in real vLLM, on tiny random checkpoints."""
 
+import asyncio
 from dataclasses import replace
 from os.path import commonprefix
 
@@ -10,6 +11,7 @@ from pipeline.checks.compare import answer_apart
 from pipeline.checks.local_answers import answer_cases, make_prompts
 from pipeline.errors import ConfigError
 from pipeline.models import open_family
+from pipeline.records import Prompt
 from tests.engines.support import (
     PROBE,
     assert_agree,
@@ -81,6 +83,17 @@ class TestQwen:
         (wrong,) = host.run(generate_all, [replace(prompts[1], media=(upright,))], cases[1:])
         assert wrong.prompt_ids == stock[1].prompt_ids
         assert not judge(wrong, stock[1], BF16).agrees
+
+    def test_a_request_passes_the_primers_that_wait(self, host, served):
+        async def ended_before_it(engine):
+            prefixes = [Prompt((10 + number, *range(10, 50))) for number in range(150)]
+            primers = [asyncio.create_task(engine.prime(prefix)) for prefix in prefixes]
+            await asyncio.create_task(engine.score(Prompt((1, 2, 3)), [1]))
+            ended = sum(primer.done() for primer in primers)
+            await asyncio.gather(*primers)
+            return ended
+
+        assert host.run(ended_before_it) < 75  # in strict order, all but its own batch
 
     def test_each_request_gets_its_own_adapter_as_in_peft(self, host, served):
         family, spec = served

@@ -42,7 +42,7 @@ class Primed(StandIn):
 
     async def prime(self, prefix):
         tokens = self.compute(prefix)
-        self.cached.append(tokens[: (len(tokens) - 1) // 16 * 16])
+        self.cached.append(tokens[: (len(tokens) - 1) // 4 * 4])
         with Path(self.args["primers"]).open("a") as file:
             print(json.dumps(len(prefix.media)), file=file)
 

@@ -8,7 +8,6 @@ NAMES = {
     # Starting and calling the engine: launch.py, engine.py, forking.py, lora.py and ../plugin.py.
     "vllm.config": "ParallelConfig.placement_group SchedulerConfig.scheduler_cls SchedulerConfig.async_scheduling",
     "vllm.engine.arg_utils": "EngineArgs AsyncEngineArgs.create_engine_config",
-    "vllm.entrypoints.llm": "",
     "vllm.exceptions": "VLLMClientError VLLMValidationError.parameter",
     "vllm.lora.request": "LoRARequest.lora_name LoRARequest.lora_int_id LoRARequest.lora_path",
     "vllm.renderers": "BaseRenderer.render_cmpl BaseRenderer.render_cmpl_async",

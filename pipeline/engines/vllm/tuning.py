@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.memory import card_bytes, weight_bytes
+from pipeline.records import PRIMED_UNIT
 
 if TYPE_CHECKING:
     from pipeline.engines.base import EngineSpec
@@ -44,7 +45,7 @@ def tuning(family: Family, spec: EngineSpec) -> dict[str, Any]:
     spec = sized(family, spec)
     settings: dict[str, Any] = {"max_num_seqs": max_sequences(spec)}
     if primed := wants_primers(family, spec):
-        settings |= {"enable_prefix_caching": True, "prefix_match_unit": 4, "scheduling_policy": "priority"}
+        settings |= {"enable_prefix_caching": True, "prefix_match_unit": PRIMED_UNIT, "scheduling_policy": "priority"}
     elif family.state_bytes and family.has_tower:  # with nothing to share, saving states only costs
         settings["enable_prefix_caching"] = False
     if spec.device == "cpu":

@@ -12,6 +12,7 @@ BACKENDS = {
     "transformers": "pipeline.engines.transformers.engine:TransformersEngine",
 }
 NO_ENGINE = "none"  # what a job gets that asks only for embeddings
+LEAST_QUEUE_MIB = 1024  # by default
 MOST_PER_GPU = 3
 
 _SHORT_NAMES = {

@@ -12,6 +12,7 @@ from pipeline.driver.progress import Progress, Stage
 from pipeline.driver.removals import Removals
 from pipeline.errors import ConfigError, ShardError
 from pipeline.io import storage, tables
+from pipeline.io.collector import collector_paused
 from pipeline.io.keys import hash_values
 from pipeline.planning.changes import refuse_changes, stored_settings, stored_source
 from pipeline.planning.resolved import ResolvedJob
@@ -23,7 +24,7 @@ from pipeline.stages.index import Indexer, is_misworded
 from pipeline.stages.marks import Marker
 from pipeline.state.folder import SUFFIX, StateFolder
 from pipeline.state.links import replacement_finder
-from pipeline.state.manifest import Entry, Indexed, Manifest, making_records
+from pipeline.state.manifest import Entry, Indexed, Manifest
 from pipeline.tasks.kinds import check_columns, prompted
 
 _WAVE_GROWTH = 32  # waves grow up to this many times the first, since each one reads the stored answers' keys
@@ -34,7 +35,7 @@ _NEAR_WEIGHT = 4  # the parts of one picture's perceptual hash are about as larg
 class Planner:
     """Keeps the manifest for the input as it is now. Saving it is the caller's part."""
 
-    @making_records()
+    @collector_paused()
     def __init__(
         self,
         resolved: ResolvedJob,

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from pipeline.config.engine import LEAST_QUEUE_MIB
 from pipeline.engines.choices import score_by_paths
 from pipeline.errors import RowError
 
@@ -40,7 +41,7 @@ class EngineSpec:
     shares_prefixes: bool = True  # False if no request would find its start in a prefix cache
     stock_video: bool = False  # pairs of frames go to the stock encoder
     engines_on_gpu: int = 1  # with this one
-    queue_mib: int = 1024  # of embeddings that it may hold
+    queue_mib: int = LEAST_QUEUE_MIB  # of embeddings that it may hold
     sequences: int = 1024  # the most requests that a GPU runs at once
 
 

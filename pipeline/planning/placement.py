@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.config.engine import MOST_PER_GPU, NO_ENGINE
+from pipeline.config.engine import LEAST_QUEUE_MIB, MOST_PER_GPU, NO_ENGINE
 from pipeline.config.job import Job
 from pipeline.config.nodes import KEPT_OFF
 from pipeline.errors import ConfigError
@@ -20,7 +20,6 @@ _CPUS_PER_ENGINE = 5  # its two processes, and a share of the decoding and resiz
 _CARD_PER_WEIGHTS = 6  # an engine that shares a GPU has this many times its weights' size, mostly for its cache
 _LEAST_ENGINE_BYTES = 20 << 30
 _ENGINES_PER_ENCODER = 4  # fewer engines than this lose more to an encoder's GPU than they gain from it
-_LEAST_QUEUE_MIB = 1024
 _QUEUE_TOKENS = 1 << 19  # of embeddings, which an engine holds until their answers end: about as many as its cache does
 _QUEUES_PER_STORE = 4  # Ray's object store also holds what waits for the engine, and the pixels
 _CACHE_ARGUMENTS = frozenset({"kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs"})
@@ -91,7 +90,7 @@ class Placement:
     spans_nodes: bool = False
     engines_on_gpu: int = 1
     shares_gpu: bool = False  # the encoders run on the engines' GPUs
-    queue_mib: int = _LEAST_QUEUE_MIB  # of embeddings that one engine may hold
+    queue_mib: int = LEAST_QUEUE_MIB  # of embeddings that one engine may hold
 
     @property
     def mode(self) -> str:
@@ -129,7 +128,7 @@ def with_queue(job: Job, placement: Placement, cluster: Cluster, embedding_width
     """A queue of fixed size would leave a wide model's batch mostly empty."""
     room = cluster.store_bytes * job.engine.gpus / (placement.engines_on_gpu * _QUEUES_PER_STORE)
     fitting = int(min(2 * embedding_width * _QUEUE_TOKENS, room)) >> 20 if placement.encoders else 0
-    return replace(placement, queue_mib=job.engine.queue_mib or max(_LEAST_QUEUE_MIB, fitting))
+    return replace(placement, queue_mib=job.engine.queue_mib or max(LEAST_QUEUE_MIB, fitting))
 
 
 def can_start(job: Job, placement: Placement, cluster: Cluster) -> bool:

@@ -2,8 +2,7 @@
 
 import base64
 import gc
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.errors import ConfigError
 from pipeline.io import storage
+from pipeline.io.collector import collector_paused
 from pipeline.io.keys import hash_values
 from pipeline.records import Shard
 from pipeline.state.folder import STATE_FOLDER, StateFolder
@@ -92,18 +92,6 @@ def decode_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
-@contextmanager
-def making_records() -> Iterator[None]:
-    """Pause the search for cycles, which would otherwise pass over a long history's records again and again."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
 def keep_records(stack: ExitStack) -> None:
     """Leave all that exists now out of the search for cycles, until the stack closes."""
     gc.freeze()
@@ -119,14 +107,14 @@ class Manifest:
     files: ManifestFiles = field(default_factory=ManifestFiles, compare=False, repr=False)
 
     @classmethod
-    @making_records()
+    @collector_paused()
     def load(cls, state: StateFolder) -> "Manifest":
         state.check_format()
         files = ManifestFiles()
         note, rows = files.read(state, (Shard, Indexed, Published))
         return cls(**note, entries={row[0].name: Entry(*row) for row in rows}, files=files)
 
-    @making_records()
+    @collector_paused()
     def save(self, state: StateFolder) -> None:
         note = {"settings": self.settings, "answers": self.answers, "source": self.source}
         rows = [(entry.shard, entry.indexed, entry.published) for entry in self.entries.values()]

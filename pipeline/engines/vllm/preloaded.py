@@ -6,11 +6,8 @@ It is no more than a plain program has imported when vLLM forks it: a model's ow
 import gc
 from importlib import import_module
 
-_collecting = gc.isenabled()
-gc.disable()
-try:
+from pipeline.io.collector import collector_paused
+
+with collector_paused():
     import_module("vllm.v1.engine.async_llm")
     gc.freeze()
-finally:
-    if _collecting:
-        gc.enable()

@@ -90,8 +90,8 @@ class Engine(ABC):
 
         return await score_by_paths(choices, follow)
 
-    async def prime(self, prefix: Prompt) -> None:  # noqa: B027
-        """Compute the start that several of the next prompts share."""
+    async def prime(self, prefix: Prompt, again: bool = False) -> None:  # noqa: B027
+        """Compute the start that several of the next prompts share. `again` says that it was primed lately."""
 
     async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:
         """[layers, positions, hidden] float32."""

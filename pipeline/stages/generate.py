@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -50,6 +50,7 @@ class Generator:
         # Requests that wait for a primer are not in the engine yet.
         self._capacity = self._engine.capacity(self._engine.spec) * (2 if self._engine.wants_primers else 1)
         self._slots = asyncio.Semaphore(self._capacity)
+        self._primed: deque[int] = deque(maxlen=self._capacity)  # the hashes of the latest prefixes
         self._run = ""
         self._resolved: ResolvedJob
         self._unreported_loads, self._reported_tokens = 1, 0
@@ -187,7 +188,8 @@ class Generator:
         for prefix in map(whole.start, lengths):
             name = prefix.adapter, prefix.token_ids, tuple(part.key for part in prefix.media)
             if name not in primers:
-                primers[name] = asyncio.create_task(self._engine.prime(prefix))
+                primers[name] = asyncio.create_task(self._engine.prime(prefix, again=hash(name) in self._primed))
+                self._primed.append(hash(name))
             with suppress(RowError):  # the request itself will meet it, if it lies in the prefix
                 await asyncio.shield(primers[name])
 

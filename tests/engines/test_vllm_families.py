@@ -11,7 +11,7 @@ from pipeline.checks.compare import answer_apart
 from pipeline.checks.local_answers import answer_cases, make_prompts
 from pipeline.errors import ConfigError
 from pipeline.models import open_family
-from pipeline.records import Prompt
+from pipeline.records import Prompt, Sampling
 from tests.engines.support import (
     PROBE,
     assert_agree,
@@ -94,6 +94,17 @@ class TestQwen:
             return ended
 
         assert host.run(ended_before_it) < 75  # in strict order, all but its own batch
+
+    def test_a_repeated_primer_passes_the_requests_that_wait(self, host, served):
+        async def ended_before_it(engine):
+            prompts = [Prompt((10 + number, *range(10, 50))) for number in range(200)]
+            requests = [asyncio.create_task(engine.generate(prompt, Sampling(max_tokens=16))) for prompt in prompts]
+            await asyncio.create_task(engine.prime(Prompt(tuple(range(10, 50))), again=True))
+            ended = sum(request.done() for request in requests)
+            await asyncio.gather(*requests)
+            return ended
+
+        assert host.run(ended_before_it) < 100  # in strict order, all but its own batch
 
     def test_each_request_gets_its_own_adapter_as_in_peft(self, host, served):
         family, spec = served

@@ -40,11 +40,11 @@ class Primed(StandIn):
         self.computed_tokens += len(tokens) - max(len(old) for old in self.cached if tokens[: len(old)] == old)
         return tokens
 
-    async def prime(self, prefix):
+    async def prime(self, prefix, again=False):
         tokens = self.compute(prefix)
         self.cached.append(tokens[: (len(tokens) - 1) // 4 * 4])
         with Path(self.args["primers"]).open("a") as file:
-            print(json.dumps(len(prefix.media)), file=file)
+            print(json.dumps([len(prefix.media), again]), file=file)
 
     async def generate(self, prompt, sampling):
         return replace(await super().generate(prompt, sampling), prompt_tokens=len(self.compute(prompt)))
@@ -68,13 +68,16 @@ def job(tmp_path, model):
     return job
 
 
+def primers(job):
+    file = Path(job["engine"]["args"]["primers"])
+    return sorted(map(json.loads, file.read_text().splitlines())) if file.exists() else []
+
+
 def primed(job):
     """The number of pictures in each primer, and the share of the prompt tokens that was computed."""
     summary, rows = run_locally(job)
     assert not any(row["error"] for row in rows)
-    file = Path(job["engine"]["args"]["primers"])
-    pictures = sorted(map(int, file.read_text().split())) if file.exists() else []
-    return pictures, summary.prompt_tokens_computed / summary.prompt_tokens
+    return [pictures for pictures, _ in primers(job)], summary.prompt_tokens_computed / summary.prompt_tokens
 
 
 def test_a_lone_question_gets_no_primer(job):
@@ -96,6 +99,7 @@ def test_examples_and_then_each_picture_are_primed(job, tmp_path):
     examples = [{"prompt": "What?", "answer": "A cat.", "media": [str(tmp_path / "example.png")]}]
     pictures, share = primed(job | {"tasks": {name: task | {"examples": examples} for name, task in QUESTIONS.items()}})
     assert pictures == [1] * 3 + [2] * 4 and share < 0.35
+    assert [again for _, again in primers(job)] == [False, True, True] + [False] * 4
 
 
 def test_questions_under_different_system_prompts_share_no_picture(job):

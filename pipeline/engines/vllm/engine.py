@@ -135,9 +135,11 @@ class VllmEngine(Engine):
         self.computed_tokens += len(answer.token_ids) - 1
         return answer.logprobs[: len(commonprefix([route, answer.token_ids])) + 1]
 
-    async def prime(self, prefix: Prompt) -> None:
+    async def prime(self, prefix: Prompt, again: bool = False) -> None:
         request = await self._request(prefix)
-        behind = _PRIMERS_BEHIND * self.capacity(self.spec)
+        # A repeat adds no state, so it goes first. Those of a system prompt would otherwise gather at the queue's end,
+        # with every later request waiting for them.
+        behind = (-1 if again else 1) * _PRIMERS_BEHIND * self.capacity(self.spec)
         await self._ask(request, prefix.adapter, Sampling(max_tokens=1), behind, extra_args={tuning.PRIMER: True})
 
     async def hidden_states(self, prompt: Prompt, tap: StateSelection) -> np.ndarray:

@@ -14,6 +14,7 @@ from pipeline.driver.totals import add_forecasts, add_totals, count_rows
 from pipeline.driver.waves import Waves
 from pipeline.errors import ConfigError, MmpipeError
 from pipeline.io import storage
+from pipeline.io.collector import keep_records
 from pipeline.planning.changes import spelled_as_stored
 from pipeline.planning.commits import Commits
 from pipeline.planning.resolved import ResolvedJob
@@ -24,7 +25,7 @@ from pipeline.state.answers import AnswerStore
 from pipeline.state.damage import retry_after_damage
 from pipeline.state.folder import StateFolder
 from pipeline.state.lease import Claim, Lease, live_holder
-from pipeline.state.manifest import Manifest, keep_records
+from pipeline.state.manifest import Manifest
 
 
 def run(job: Job, runner: Runner | None = None, summary: Summary | None = None) -> Summary:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
@@ -15,3 +15,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def keep_records(stack: ExitStack) -> None:
+    """Leave all that exists now out of the search for cycles, until the stack closes."""
+    gc.freeze()
+    stack.callback(gc.unfreeze)

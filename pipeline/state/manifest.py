@@ -1,8 +1,6 @@
 """The output's record of its shards: what was indexed, what was published, and under which settings."""
 
 import base64
-import gc
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -90,12 +88,6 @@ def encode_schema(schema: pa.Schema) -> str:
 
 def decode_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
-
-
-def keep_records(stack: ExitStack) -> None:
-    """Leave all that exists now out of the search for cycles, until the stack closes."""
-    gc.freeze()
-    stack.callback(gc.unfreeze)
 
 
 @dataclass
